@@ -1,0 +1,134 @@
+"""The loops of the automatic solver: the objective, its gradient and its curvature.
+
+Each reads the loss at ``x . w + b + offset``, smoothed by ``width``, with
+``floor`` added to its curvature. Absent weights and offsets are empty arrays.
+"""
+
+import math
+from typing import NamedTuple, TypeAlias
+
+from fastsgd.compilation import Array, Kernel, Output, helper
+from fastsgd.kernels.lanes import prefetch
+from fastsgd.kernels.loss_calls import loss_terms, smoothed_terms
+from fastsgd.kernels.rows import Rows, add_moments, add_row, dot, lookahead, squared_norm
+from fastsgd.losses import SQUARED_ADDRESS, CompiledLoss, Terms
+
+Table: TypeAlias = tuple[Rows, Array, Array, Array, Array]  # X, y, weights, offsets, centre
+
+
+class Reading(NamedTuple):
+    """How a pass reads the loss."""
+
+    weight_scale: float
+    width: float
+    floor: float
+
+
+@helper
+def _weighted_terms(
+    table: Table, row: int, margin: float, loss: CompiledLoss, reading: Reading
+) -> tuple[float, float, Terms]:
+    _, y, weights, offsets, _ = table
+    weight = reading.weight_scale * (weights[row] if len(weights) else 1.0)
+    if weight == 0:
+        return 0.0, 0.0, (0.0, 0.0, 0.0)  # Its target may be anything, even one that overflows.
+    offset = offsets[row] if len(offsets) else 0.0
+    if reading.width == 0:
+        return weight, offset, loss_terms(loss, y[row], margin)
+    return weight, offset, smoothed_terms(loss, y[row], margin + offset, reading.width)
+
+
+@Kernel
+def measure(
+    table: Table,
+    rows: Array,
+    d: int,
+    model: Array,
+    loss: CompiledLoss,
+    reading: Reading,
+    with_moments: bool,
+    sums: Output,
+) -> tuple[float, float, float, float]:
+    """Add sum(s * slope * x), sum(s * h * x) and sum(s * h * x^2) to the rows of ``sums``.
+
+    Here h is the curvature and x ends in a one. Returns the weighted sums of the
+    loss, the smoothed loss, the squared slope, and the duality gap of the smoothing.
+    """
+    X, y, _, _, centre = table
+    gradient, first, second = sums[0], sums[1], sums[2]
+    exact = smoothed = squares = gap = slope_sum = curvature_sum = 0.0
+    ahead, last = lookahead(X), len(rows) - 1
+    for position, row in enumerate(rows):
+        upcoming = rows[min(position + ahead, last)]
+        prefetch(y, upcoming)
+        margin = dot(X, row, model, centre, upcoming) + model[d]
+        weight, offset, (value, slope, curvature) = _weighted_terms(
+            table, row, margin, loss, reading
+        )
+        smoothed += weight * value + 0.0 * margin  # NaN in X shows even under a zero weight.
+        if reading.width and weight:
+            unsmoothed = loss_terms(loss, y[row], margin)[0]
+            gap += weight * (unsmoothed - value - slope * (reading.width * slope / 2 - offset))
+            value = unsmoothed
+        exact += weight * value
+        squares += weight * slope * slope
+        slope_sum += weight * slope
+        add_row(X, row, weight * slope, gradient, centre, upcoming)
+        if with_moments:
+            curvature_sum += weight * (curvature + reading.floor)
+            add_moments(X, row, weight * (curvature + reading.floor), first, second, centre)
+    gradient[d] += slope_sum
+    first[d] += curvature_sum
+    second[d] += curvature_sum
+    return exact, smoothed, squares, gap
+
+
+@Kernel
+def curvature_product(
+    table: Table,
+    rows: Array,
+    d: int,
+    model: Array,
+    loss: CompiledLoss,
+    reading: Reading,
+    direction: Array,
+    product: Output,
+) -> None:
+    """Add sum(s * h * (x . direction) * x): how the gradient of these rows changes on a move."""
+    X, _, _, _, centre = table
+    factor_sum = 0.0
+    ahead, last = lookahead(X), len(rows) - 1
+    for position, row in enumerate(rows):
+        upcoming = rows[min(position + ahead, last)]
+        margin = 0.0
+        if loss.address != SQUARED_ADDRESS:
+            margin = dot(X, row, model, centre, upcoming) + model[d]
+        weight, _, (_, _, curvature) = _weighted_terms(table, row, margin, loss, reading)
+        change = dot(X, row, direction, centre, upcoming) + direction[d]
+        factor = weight * (curvature + reading.floor) * change
+        factor_sum += factor
+        add_row(X, row, factor, product, centre, upcoming)
+    product[d] += factor_sum
+
+
+@Kernel
+def describe_rows(
+    table: Table,
+    rows: Array,
+    d: int,
+    model: Array,
+    loss: CompiledLoss,
+    reading: Reading,
+    metric: Array,
+    described: Output,
+) -> None:
+    """Write each row's slope, its weighted curvature, and its squared length in ``metric``."""
+    X, _, _, _, centre = table
+    ahead, last = lookahead(X), len(rows) - 1
+    for position, row in enumerate(rows):
+        margin = dot(X, row, model, centre, rows[min(position + ahead, last)]) + model[d]
+        weight, _, (_, slope, curvature) = _weighted_terms(table, row, margin, loss, reading)
+        length = squared_norm(X, row, metric, centre) if len(metric) and weight else 0.0
+        described[0, position] = slope
+        described[1, position] = weight * (curvature + reading.floor)
+        described[2, position] = length if math.isfinite(length) else 0.0

@@ -1,0 +1,180 @@
+"""Operations on one row of X, for dense arrays and for CSR.
+
+This is the only compiled code that knows the layout. Vectors come from
+`padded_zeros`. A dense row is read less ``centre`` unless that is None; a CSR
+row is always read as stored. `dot` and `add_row` each prefetch half of the row
+``upcoming``, so that memory is kept busy through both.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numba import types
+from numba.extending import overload
+
+from fastsgd.compilation import HELPER_FLAGS, Array, helper
+from fastsgd.kernels.lanes import WIDTH, lane_sum, load, load_first, prefetch, splat, store
+
+# A C-ordered array, or the (data, indices, indptr) of a CSR matrix with unsigned indices.
+Rows: TypeAlias = Any
+
+
+def _by_layout(dense: Callable[..., Any], sparse: Callable[..., Any]) -> Callable[..., Any]:
+    def operation(*arguments: Any) -> Any:
+        raise NotImplementedError("Row operations run in compiled code only.")
+
+    def select(*arguments: Any) -> Any:
+        return dense if isinstance(arguments[0], types.Array) else sparse
+
+    overload(operation, jit_options=HELPER_FLAGS, strict=False)(select)
+    return operation
+
+
+@helper
+def _lanes_at(X: Array, row: int, column: int, count: int, centre: Array | None) -> Any:
+    position = row * X.shape[1] + column
+    lanes = load(X, position) if count == WIDTH else load_first(X, position, count)
+    if centre is not None:
+        return lanes - load(centre, column)
+    return lanes
+
+
+@helper
+def _split(X: Array) -> tuple[int, int]:
+    """Return how many columns fill whole lanes, and how many are left."""
+    return X.shape[1] & -WIDTH, X.shape[1] & (WIDTH - 1)
+
+
+@helper
+def _entries(X: Rows, row: int) -> range:
+    return range(np.uint64(X[2][row]), np.uint64(X[2][row + 1]))
+
+
+def _dense_dot(X: Rows, row: int, vector: Array, centre: Array | None, upcoming: int) -> float:
+    whole, rest = _split(X)
+    ahead = upcoming * X.shape[1]
+    even = odd = splat(0.0)  # Two sums in turn hide the latency of the addition.
+    for j in range(0, whole, WIDTH):
+        prefetch(X, ahead + (j >> 1))
+        even, odd = odd, even + _lanes_at(X, row, j, WIDTH, centre) * load(vector, j)
+    prefetch(X, ahead + (whole >> 1))
+    if rest:
+        even = even + _lanes_at(X, row, whole, rest, centre) * load(vector, whole)
+    return lane_sum(even + odd)
+
+
+def _sparse_dot(X: Rows, row: int, vector: Array, centre: Array | None, upcoming: int) -> float:
+    data, indices, indptr = X
+    for k in range(np.int64(indptr[upcoming]), np.int64(indptr[upcoming + 1]), WIDTH):
+        prefetch(data, k)
+        prefetch(indices, k)
+    total = 0.0
+    for k in _entries(X, row):
+        total += data[k] * vector[indices[k]]
+    return total
+
+
+def _dense_add_row(
+    X: Rows, row: int, factor: float, vector: Array, centre: Array | None, upcoming: int
+) -> None:
+    whole, rest = _split(X)
+    ahead, factors = upcoming * X.shape[1], splat(factor)
+    for j in range(0, whole, WIDTH):
+        prefetch(X, ahead + ((X.shape[1] + j) >> 1))
+        store(vector, j, load(vector, j) + factors * _lanes_at(X, row, j, WIDTH, centre))
+    prefetch(X, ahead + X.shape[1] - 1)
+    if rest:
+        store(vector, whole, load(vector, whole) + factors * _lanes_at(X, row, whole, rest, centre))
+
+
+def _sparse_add_row(
+    X: Rows, row: int, factor: float, vector: Array, centre: Array | None, upcoming: int
+) -> None:
+    data, indices, _ = X
+    if factor != 0:
+        for k in _entries(X, row):
+            vector[indices[k]] += factor * data[k]
+
+
+def _dense_add_moments(
+    X: Rows, row: int, weight: float, first: Array, second: Array, centre: Array | None
+) -> None:
+    for j in range(0, X.shape[1], WIDTH):
+        lanes = _lanes_at(X, row, j, min(WIDTH, X.shape[1] - j), centre)
+        weighted = splat(weight) * lanes
+        store(first, j, load(first, j) + weighted)
+        store(second, j, load(second, j) + weighted * lanes)
+
+
+def _sparse_add_moments(
+    X: Rows, row: int, weight: float, first: Array, second: Array, centre: Array | None
+) -> None:
+    data, indices, _ = X
+    for k in _entries(X, row):
+        first[indices[k]] += weight * data[k]
+        second[indices[k]] += weight * data[k] * data[k]
+
+
+def _dense_squared_norm(X: Rows, row: int, metric: Array | None, centre: Array | None) -> float:
+    total = splat(0.0)
+    for j in range(0, X.shape[1], WIDTH):
+        lanes = _lanes_at(X, row, j, min(WIDTH, X.shape[1] - j), centre)
+        total = total + lanes * (lanes if metric is None else lanes * load(metric, j))
+    return lane_sum(total)
+
+
+def _sparse_squared_norm(X: Rows, row: int, metric: Array | None, centre: Array | None) -> float:
+    data, indices, _ = X
+    total = 0.0
+    for k in _entries(X, row):
+        total += np.float64(data[k]) ** 2 * (1.0 if metric is None else metric[indices[k]])
+    return total
+
+
+def _dense_list_columns(X: Rows, rows: Array, columns: Array) -> int:
+    return len(columns)
+
+
+def _sparse_list_columns(X: Rows, rows: Array, columns: Array) -> int:
+    count = 0
+    for row in rows:
+        if count + len(_entries(X, row)) >= len(columns):
+            return len(columns)
+        for k in _entries(X, row):
+            columns[count] = X[1][k]
+            count += 1
+    return count
+
+
+def _dense_listed_column(X: Rows, columns: Array, count: int, k: int) -> int:
+    return k
+
+
+def _sparse_listed_column(X: Rows, columns: Array, count: int, k: int) -> int:
+    return k if count == len(columns) else columns[k]
+
+
+def _dense_lookahead(X: Rows) -> int:
+    return max(1, min(32, 4096 // (X.shape[1] * X.itemsize)))
+
+
+def _sparse_lookahead(X: Rows) -> int:
+    return 8
+
+
+# x . vector
+dot = _by_layout(_dense_dot, _sparse_dot)
+# vector += factor * x
+add_row = _by_layout(_dense_add_row, _sparse_add_row)
+# first += weight * x; second += weight * x^2
+add_moments = _by_layout(_dense_add_moments, _sparse_add_moments)
+# sum(metric * x^2)
+squared_norm = _by_layout(_dense_squared_norm, _sparse_squared_norm)
+# Note the columns that some rows touch, perhaps with repeats, and return their count.
+# A count of len(columns) stands for all of them.
+list_columns = _by_layout(_dense_list_columns, _sparse_list_columns)
+listed_column = _by_layout(_dense_listed_column, _sparse_listed_column)
+# How many rows ahead to prefetch.
+lookahead = _by_layout(_dense_lookahead, _sparse_lookahead)
+is_sparse = _by_layout(lambda X: False, lambda X: True)

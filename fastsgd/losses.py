@@ -1,0 +1,350 @@
+"""Losses of a target ``y`` and a margin ``z = x . coef + intercept``."""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import cache, lru_cache
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numba
+import numpy as np
+from numba.core.errors import NumbaError
+
+from fastsgd.compilation import FLAGS, Array, compile_cached, helper
+
+__all__ = ["Loss", "get_loss"]
+
+Terms: TypeAlias = tuple[float, float, float]  # value, slope, curvature
+Link: TypeAlias = Literal["identity", "log"]
+Targets: TypeAlias = Literal["real", "non-negative", "positive", "sign"]
+
+# Every formula has the arguments (y, z, parameter, width) and returns its terms.
+FORMULA_SIGNATURE = numba.types.UniTuple(numba.float64, 3)(*[numba.float64] * 4)
+SQUARED_ADDRESS = 0  # The kernels inline the squared loss and call the others by address.
+
+
+class CompiledLoss(NamedTuple):
+    """What a kernel needs to call a loss. It is valid in this process only."""
+
+    address: int
+    parameter: float
+    smooths_itself: bool
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A loss, given by its value and its derivative.
+
+    Parameters
+    ----------
+    value : callable
+        ``value(y, z)`` for one target and one margin, in code that Numba can
+        compile. It should be convex in ``z``. In a classifier ``y`` is -1 or 1.
+    derivative : callable
+        ``derivative(y, z)``, the derivative of the value in ``z``. At a kink,
+        that of either side.
+    link : {"identity", "log"}, default="identity"
+        With "log", a regressor predicts ``exp(z)``.
+    targets : {"real", "non-negative", "positive", "sign"}, default="real"
+        The targets that the loss accepts; "sign" is -1 and 1.
+
+    Examples
+    --------
+    >>> expectile = Loss(
+    ...     value=lambda y, z: (0.9 if y > z else 0.1) * (z - y) ** 2,
+    ...     derivative=lambda y, z: (1.8 if y > z else 0.2) * (z - y),
+    ... )
+    >>> expectile.value(1.0, 0.0)
+    0.9
+    """
+
+    value: Callable[[float, float], float]
+    derivative: Callable[[float, float], float]
+    _: KW_ONLY
+    link: Link = "identity"
+    targets: Targets = "real"
+
+    def __post_init__(self) -> None:
+        if self.link not in ("identity", "log"):
+            raise ValueError(f"link must be 'identity' or 'log'; got {self.link!r}.")
+        if self.targets not in _VALID_TARGETS:
+            raise ValueError(f"targets must be in {list(_VALID_TARGETS)}; got {self.targets!r}.")
+
+    @property
+    def compiled(self) -> CompiledLoss:
+        """The form to pass as ``loss`` to a kernel inside an ``@njit`` function."""
+        return CompiledLoss(_compile_own(self.value, self.derivative).address, 0.0, False)
+
+    @property
+    def _quadratic(self) -> bool:
+        return False
+
+    @property
+    def _kinked(self) -> bool:
+        """Whether the slope may jump, or turn within a sliver of the range of the targets."""
+        return True
+
+    @property
+    def _bounded_slope(self) -> bool:
+        return False
+
+    def _check_targets(self, y: Array) -> None:
+        if self.targets == "real":
+            return
+        is_valid, wanted = _VALID_TARGETS[self.targets]
+        invalid = y[~is_valid(y)]
+        if invalid.size:
+            raise ValueError(
+                f"This loss needs every target to be {wanted}, but y holds {invalid[0]:g}. "
+                "Drop or correct such rows, or choose another loss."
+            )
+
+    def _constant_margin(self, mean_target: float) -> float:
+        """Return the margin of the model that always predicts the mean."""
+        if self.link == "log":
+            return math.log(mean_target) if mean_target > 0 else 0.0
+        return mean_target
+
+
+_VALID_TARGETS: dict[str, tuple[Callable[[Array], Array], str]] = {
+    "real": (np.isfinite, "finite"),
+    "non-negative": (lambda y: y >= 0, "zero or more"),
+    "positive": (lambda y: y > 0, "above zero"),
+    "sign": (lambda y: np.abs(y) == 1, "-1 or 1"),
+}
+
+
+@cache  # Also keeps the machine code alive for as long as an address to it may be held.
+def _compile_own(value: Any, derivative: Any) -> Any:
+    value, derivative = (
+        numba.njit(**FLAGS)(getattr(function, "py_func", function))
+        for function in (value, derivative)
+    )
+
+    def formula(y: float, z: float, parameter: float, width: float) -> Terms:
+        slope = float(derivative(y, z))
+        nudged = z + 1e-7 * (abs(z - y) + 1e-5 * (abs(z) + abs(y))) + 1e-200
+        return float(value(y, z)), slope, max((derivative(y, nudged) - slope) / (nudged - z), 0.0)
+
+    try:
+        return numba.cfunc(FORMULA_SIGNATURE, **FLAGS)(formula)
+    except (NumbaError, TypeError) as error:
+        raise ValueError(
+            "Numba could not compile the loss. Its value and derivative must each take two "
+            "floats, (y, z), and return one, using only arithmetic, math and NumPy."
+        ) from error
+
+
+@helper
+def _ramp(excess: float, sign: float, low: float, high: float, softness: float) -> Terms:
+    """Terms of max(u * excess - softness * u^2 / 2) over low <= u <= high.
+
+    ``sign`` is the derivative of ``excess`` in z. Ten losses have this form, and
+    smoothing one (its Moreau envelope) just adds the width to its softness.
+    """
+    if excess <= softness * low:
+        slope, curvature = low, 0.0
+    elif excess >= softness * high:
+        slope, curvature = high, 0.0
+    else:
+        slope, curvature = excess / softness, 1 / softness
+    return slope * (excess - softness * slope / 2), sign * slope, curvature
+
+
+@helper
+def squared_terms(y: float, z: float, width: float) -> Terms:
+    curvature = 1 / (1 + width)
+    return curvature * (z - y) ** 2 / 2, curvature * (z - y), curvature
+
+
+def _squared_error(y: float, z: float, _: float, width: float) -> Terms:
+    return squared_terms(y, z, width)
+
+
+def _absolute_error(y: float, z: float, _: float, width: float) -> Terms:
+    return _ramp(z - y, 1.0, -1.0, 1.0, width)
+
+
+def _quantile(y: float, z: float, quantile: float, width: float) -> Terms:
+    return _ramp(z - y, 1.0, -quantile, 1 - quantile, width)
+
+
+def _huber(y: float, z: float, epsilon: float, width: float) -> Terms:
+    return _ramp(z - y, 1.0, -epsilon, epsilon, 1 + width)
+
+
+def _epsilon_insensitive(y: float, z: float, epsilon: float, width: float) -> Terms:
+    if epsilon == 0 and y == z and width > 0:
+        return 0.0, 0.0, 1 / width  # The two ramps meet here, so this is no flat spot.
+    return _ramp(abs(z - y) - epsilon, math.copysign(1.0, z - y), 0.0, 1.0, width)
+
+
+def _squared_epsilon_insensitive(y: float, z: float, epsilon: float, width: float) -> Terms:
+    return _ramp(abs(z - y) - epsilon, math.copysign(1.0, z - y), 0.0, math.inf, 0.5 + width)
+
+
+def _hinge(y: float, z: float, threshold: float, width: float) -> Terms:
+    if width == 0 and y * z == threshold:
+        return (
+            0.0,
+            -y,
+            0.0,
+        )  # A row on the kink still moves the model, or a perceptron never starts.
+    return _ramp(threshold - y * z, -y, 0.0, 1.0, width)
+
+
+def _squared_hinge(y: float, z: float, _: float, width: float) -> Terms:
+    return _ramp(1 - y * z, -y, 0.0, math.inf, 0.5 + width)
+
+
+def _modified_huber(y: float, z: float, _: float, width: float) -> Terms:
+    return _ramp(1 - y * z, -y, 0.0, 4.0, 0.5 + width)
+
+
+def _log_loss(y: float, z: float, _: float, __: float) -> Terms:
+    tail = math.exp(-abs(z))
+    larger = 1 / (1 + tail)
+    wrong = tail * larger if y * z > 0 else larger
+    return math.log1p(tail) + max(-y * z, 0.0), -y * wrong, tail * larger**2
+
+
+def _tweedie(y: float, z: float, power: float, _: float) -> Terms:
+    """Half the deviance, in terms of log(mean / y) so that large counts do not cancel."""
+    rise, fall = 2 - power, 1 - power
+    if y == 0:
+        slope = math.exp(rise * z)
+        return slope / rise, slope, rise * slope
+    log_ratio = z - math.log(y)
+    if power == 1:
+        ratio = math.exp(log_ratio)
+        return y * (ratio - 1 - log_ratio), y * (ratio - 1), y * ratio
+    if power == 2:
+        ratio = math.exp(-log_ratio)
+        return ratio - 1 + log_ratio, 1 - ratio, ratio
+    scale, up, down = y**rise, math.exp(rise * log_ratio), math.exp(fall * log_ratio)
+    # Above a power of 2 the loss is not convex; its expected curvature is still positive.
+    curvature = max(rise * up - fall * down, up if power > 2 else 0.0)
+    return scale * ((up - 1) / rise - (down - 1) / fall), scale * (up - down), scale * curvature
+
+
+@cache
+def _compile_built_in(formula: Callable[..., Terms]) -> Any:
+    return compile_cached(numba.cfunc, formula, FORMULA_SIGNATURE)
+
+
+@dataclass(frozen=True)
+class _Term:
+    """One term of a built-in formula, as a function of (y, z)."""
+
+    formula: Callable[..., Terms]
+    parameter: float
+    position: int
+
+    def __call__(self, y: float, z: float) -> float:
+        return _jitted(self.formula)(float(y), float(z), self.parameter, 0.0)[self.position]
+
+
+@cache
+def _jitted(formula: Callable[..., Terms]) -> Callable[..., Terms]:
+    return numba.njit(**FLAGS)(formula)
+
+
+@dataclass(frozen=True)
+class _BuiltIn(Loss):
+    value: _Term
+
+    @property
+    def compiled(self) -> CompiledLoss:
+        formula = self.value.formula
+        address = SQUARED_ADDRESS if self._quadratic else _compile_built_in(formula).address
+        return CompiledLoss(address, self.value.parameter, formula not in (_log_loss, _tweedie))
+
+    @property
+    def _quadratic(self) -> bool:
+        return self.value.formula is _squared_error
+
+    @property
+    def _kinked(self) -> bool:
+        kinked = (_absolute_error, _quantile, _huber, _epsilon_insensitive, _hinge)
+        return self.value.formula in kinked
+
+    @property
+    def _bounded_slope(self) -> bool:
+        return self._kinked or self.value.formula in (_log_loss, _modified_huber)
+
+
+# name: formula, its parameter (a number, or the option that gives it), link, targets
+_BUILT_IN: dict[str, tuple[Callable[..., Terms], float | str, Link, Targets]] = {
+    "squared_error": (_squared_error, 0.0, "identity", "real"),
+    "huber": (_huber, "epsilon", "identity", "real"),
+    "epsilon_insensitive": (_epsilon_insensitive, "epsilon", "identity", "real"),
+    "squared_epsilon_insensitive": (_squared_epsilon_insensitive, "epsilon", "identity", "real"),
+    "absolute_error": (_absolute_error, 0.0, "identity", "real"),
+    "quantile": (_quantile, "quantile", "identity", "real"),
+    "poisson": (_tweedie, 1.0, "log", "non-negative"),
+    "gamma": (_tweedie, 2.0, "log", "positive"),
+    "tweedie": (_tweedie, "power", "log", "non-negative"),
+    "hinge": (_hinge, 1.0, "identity", "sign"),
+    "perceptron": (_hinge, 0.0, "identity", "sign"),
+    "squared_hinge": (_squared_hinge, 0.0, "identity", "sign"),
+    "modified_huber": (_modified_huber, 0.0, "identity", "sign"),
+    "log_loss": (_log_loss, 0.0, "identity", "sign"),
+}
+REGRESSION_LOSSES = [name for name, (*_, targets) in _BUILT_IN.items() if targets != "sign"]
+CLASSIFICATION_LOSSES = [name for name, (*_, link, __) in _BUILT_IN.items() if link == "identity"]
+
+
+@lru_cache(maxsize=256)
+def get_loss(
+    loss: str | Loss, *, epsilon: float = 0.1, quantile: float = 0.5, power: float = 1.5
+) -> Loss:
+    """Return a built-in loss by name. With ``r = z - y`` and ``m = exp(z)``:
+
+    ===========================  ====================================================
+    squared_error                ``r^2 / 2``
+    huber                        ``r^2 / 2`` up to ``|r| = epsilon``, linear beyond
+    epsilon_insensitive          ``max(0, |r| - epsilon)``
+    squared_epsilon_insensitive  ``max(0, |r| - epsilon)^2``
+    absolute_error               ``|r|``
+    quantile                     ``max(-quantile * r, (1 - quantile) * r)``
+    poisson                      ``y * log(y / m) - y + m``
+    gamma                        ``log(m / y) + y / m - 1``
+    tweedie                      half the deviance of variance ``m^power``
+    hinge                        ``max(0, 1 - y * z)``
+    perceptron                   ``max(0, -y * z)``
+    squared_hinge                ``max(0, 1 - y * z)^2``
+    modified_huber               squared hinge down to ``y * z = -1``, linear below
+    log_loss                     ``log(1 + exp(-y * z))``
+    ===========================  ====================================================
+
+    Parameters
+    ----------
+    loss : str or Loss
+        A name from the table. A `Loss` is returned as it is.
+    epsilon : float, default=0.1
+        Zero or more, in the units of ``y``.
+    quantile : float, default=0.5
+        Between 0 and 1.
+    power : float, default=1.5
+        1 (Poisson) or more; 2 is Gamma.
+
+    Returns
+    -------
+    Loss
+    """
+    if isinstance(loss, Loss):
+        return loss
+    if loss not in _BUILT_IN:
+        raise ValueError(f"Unknown loss {loss!r}. Use a Loss or one of {list(_BUILT_IN)}.")
+    if not (0 <= epsilon < math.inf and 0 < quantile < 1 and 1 <= power < math.inf):
+        raise ValueError(
+            "A loss needs epsilon >= 0, 0 < quantile < 1 and power >= 1; "
+            f"got {epsilon=}, {quantile=}, {power=}."
+        )
+    formula, parameter, link, targets = _BUILT_IN[loss]
+    if isinstance(parameter, str):
+        parameter = float({"epsilon": epsilon, "quantile": quantile, "power": power}[parameter])
+    if formula is _tweedie and parameter >= 2:
+        targets = "positive"
+    value, derivative = (_Term(formula, parameter, position) for position in (0, 1))
+    return _BuiltIn(value, derivative, link=link, targets=targets)
