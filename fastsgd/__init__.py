@@ -1,0 +1,38 @@
+"""Stochastic gradient descent that needs no scaling and no tuning."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fastsgd.exceptions import DivergenceError
+
+if TYPE_CHECKING:
+    from fastsgd import datasets, kernels, losses, schedules
+    from fastsgd.classifier import SGDClassifier
+    from fastsgd.regressor import SGDRegressor
+
+__version__ = "0.1.0"
+__all__ = [
+    "DivergenceError",
+    "SGDClassifier",
+    "SGDRegressor",
+    "datasets",
+    "kernels",
+    "losses",
+    "schedules",
+]
+
+# Loaded on first use, so that the kernels can be imported without scikit-learn.
+_MODULES = ("datasets", "kernels", "losses", "schedules")
+_HOMES = {"SGDClassifier": "classifier", "SGDRegressor": "regressor"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"fastsgd.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"fastsgd.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'fastsgd' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_MODULES})

@@ -1,0 +1,242 @@
+"""Linear classification by stochastic gradient descent."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import log_expit, softmax
+from sklearn.base import ClassifierMixin
+from sklearn.utils.metaestimators import available_if
+
+from fastsgd.base import BaseSGD
+from fastsgd.compilation import Array
+from fastsgd.losses import Loss
+from fastsgd.schedules import Schedule
+from fastsgd.solvers.problem import Block, Source
+from fastsgd.training.inputs import is_dask
+from fastsgd.training.targets import Labels, LabelWeights
+
+
+def _has_probabilities(classifier: "SGDClassifier") -> bool:
+    if classifier.loss not in ("log_loss", "modified_huber"):
+        raise AttributeError(
+            f"probability estimates are not available for loss={classifier.loss!r}"
+        )
+    return True
+
+
+class SGDClassifier(ClassifierMixin, BaseSGD):
+    """A linear classifier fitted by stochastic gradient descent, with no scaling or tuning.
+
+    For two classes, with ``y`` read as -1 and 1, it minimises
+
+    ``sum(s * loss(y, X @ coef + intercept)) / sum(s)
+    + alpha * (l1_ratio * |coef|_1 + (1 - l1_ratio) / 2 * |coef|^2)``
+
+    With more, it does so for each class against the rest. Parameters and
+    attributes not listed here are those of `SGDRegressor`.
+
+    Parameters
+    ----------
+    loss : str or fastsgd.losses.Loss, default="hinge"
+        Also "log_loss", "modified_huber", "squared_hinge", "perceptron",
+        "squared_error", "huber", "epsilon_insensitive" and
+        "squared_epsilon_insensitive". Under "auto", "perceptron" fits the hinge
+        loss, because its own optimum is the zero model.
+    class_weight : dict, "balanced" or None, default=None
+        Multiplies the weight ``s`` of each row by that of its class. "balanced"
+        gives all classes the same total weight.
+    eta0, power_t : float, default=None
+        The first rate of a named schedule (0.01) and the exponent of
+        "invscaling" (0.5). Giving either with "auto" selects "optimal".
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+    coef_ : ndarray of shape (1, n_features) or (n_classes, n_features)
+    intercept_ : ndarray of shape (1,) or (n_classes,)
+
+    Examples
+    --------
+    >>> model = SGDClassifier().fit([[1e4], [2e4], [8e4], [9e4]], ["low", "low", "high", "high"])
+    >>> model.predict([[7e4]]).tolist()
+    ['high']
+    """
+
+    _read_targets = staticmethod(Labels.read)
+
+    def __init__(
+        self,
+        loss: str | Loss = "hinge",
+        *,
+        penalty: str | None = "l2",
+        alpha: float = 1e-4,
+        l1_ratio: float | None = 0.15,
+        fit_intercept: bool = True,
+        max_iter: int = 1000,
+        tol: float | None = 1e-4,
+        shuffle: bool = True,
+        verbose: int = 0,
+        epsilon: float = 0.1,
+        n_jobs: int | None = None,
+        random_state: Any = None,
+        learning_rate: str | Schedule = "auto",
+        eta0: float | None = None,
+        power_t: float | None = None,
+        early_stopping: bool = False,
+        validation_fraction: float = 0.1,
+        n_iter_no_change: int = 5,
+        class_weight: dict[Any, float] | str | None = None,
+        warm_start: bool = False,
+        average: bool | int = False,
+        batch_size: int | str | None = "auto",
+        optimizer: str = "sgd",
+        momentum: float = 0.9,
+    ) -> None:
+        self._keep_parameters(locals())
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Learn from one more chunk of rows, in one pass. See `SGDRegressor.partial_fit`.
+
+        Parameters
+        ----------
+        X : array, data frame or sparse matrix of shape (n_samples, n_features)
+        y : array of shape (n_samples,)
+        classes : array of shape (n_classes,), default=None
+            Every label that will ever come. The first call needs it.
+        sample_weight : array of shape (n_samples,), default=None
+
+        Returns
+        -------
+        self
+        """
+        return self._partial_fit(X, y, sample_weight, partial(self._chunk_targets, classes))
+
+    def decision_function(self, X: Any) -> Any:
+        """Return the margins ``X @ coef_.T + intercept_``.
+
+        Parameters
+        ----------
+        X : array, data frame or sparse matrix of shape (n_samples, n_features)
+
+        Returns
+        -------
+        ndarray of shape (n_samples,) or (n_samples, n_classes)
+            With two classes, a positive margin means ``classes_[1]``.
+        """
+        return self._from_margins(X, lambda: _scores)
+
+    def predict(self, X: Any) -> Any:
+        """Return the class with the highest margin.
+
+        Parameters
+        ----------
+        X : array, data frame or sparse matrix of shape (n_samples, n_features)
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            A lazy Dask array if X is a Dask collection.
+        """
+        return self._from_margins(X, self._predictor)
+
+    @available_if(_has_probabilities)
+    def predict_proba(self, X: Any) -> Any:
+        """Return each class's probability against the rest, scaled to sum to one.
+
+        That is ``1 / (1 + exp(-margin))`` for "log_loss", and
+        ``(clip(margin, -1, 1) + 1) / 2`` for "modified_huber".
+
+        Parameters
+        ----------
+        X : array, data frame or sparse matrix of shape (n_samples, n_features)
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+        """
+        return self._from_margins(X, lambda: partial(_probabilities, self.loss == "log_loss"))
+
+    @available_if(_has_probabilities)
+    def predict_log_proba(self, X: Any) -> Any:
+        """Return ``log(predict_proba(X))``.
+
+        Parameters
+        ----------
+        X : array, data frame or sparse matrix of shape (n_samples, n_features)
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+        """
+        with np.errstate(divide="ignore"):
+            return np.log(self.predict_proba(X))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the accuracy, ``sum(s * (prediction == y)) / sum(s)``.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As in `fit`.
+
+        Returns
+        -------
+        float
+        """
+        if is_dask(X):
+            return self._score_on_dask(X, y, sample_weight)
+        return super().score(X, y, sample_weight)
+
+    def _learn_targets(self, source: Source) -> Labels:
+        counted = source.total(LabelWeights.of)
+        labels = sorted(counted.weights)
+        self.classes_ = np.array(labels, counted.dtype)
+        totals = np.array([counted.weights[label] for label in labels])
+        return Labels.weighted(self.classes_, self.class_weight, totals)
+
+    def _known_targets(self) -> Labels:
+        return Labels(self.classes_, None)
+
+    def _chunk_targets(self, classes: Any, block: Block) -> Labels:
+        if not hasattr(self, "classes_"):
+            if classes is None:
+                raise ValueError("classes must be passed on the first call to partial_fit.")
+            self.classes_ = np.unique(classes)
+        elif classes is not None and not np.array_equal(self.classes_, np.unique(classes)):
+            raise ValueError(
+                f"`classes={classes!r}` is not the same as on last call to partial_fit, "
+                f"was: {self.classes_!r}"
+            )
+        targets = Labels.weighted(self.classes_, self.class_weight)
+        if unknown := set(block.y.tolist()) - set(self.classes_.tolist()):
+            raise ValueError(
+                f"y holds the label {unknown.pop()!r}, which is not in classes. "
+                "Pass every label as classes in the first call to partial_fit."
+            )
+        return targets
+
+    def _predictor(self) -> Callable[[Array], Array]:
+        return partial(_labels, self.classes_)
+
+
+def _scores(margins: Array) -> Array:
+    return margins[:, 0] if margins.shape[1] == 1 else margins
+
+
+def _for_each_class(margins: Array) -> Array:
+    return np.hstack([-margins, margins]) if margins.shape[1] == 1 else margins
+
+
+def _labels(classes: Array, margins: Array) -> Array:
+    return classes[_for_each_class(margins).argmax(axis=1)]
+
+
+def _probabilities(logistic: bool, margins: Array) -> Array:
+    margins = _for_each_class(margins)
+    if logistic:
+        return softmax(log_expit(margins), axis=1)
+    odds = np.clip(margins, -1, 1) + 1
+    odds[~odds.any(axis=1)] = 1.0
+    return odds / odds.sum(axis=1, keepdims=True)

@@ -1,0 +1,164 @@
+"""Approximations P of the Hessian that are cheap to invert.
+
+All work on centred columns, which takes the intercept out of the problem.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.linalg import cho_factor, cho_solve, lapack
+
+from fastsgd.compilation import Array
+from fastsgd.kernels.matrices import Matrix
+from fastsgd.solvers.lasso import MetricProx, soft_threshold
+from fastsgd.solvers.objective import Curvature
+
+# A Gram matrix of standardised columns knows eigenvalues below this only roughly.
+_WEAK = 1e-9
+
+
+class Preconditioner:
+    """The part that all share: the intercept."""
+
+    exact = False  # Whether P is the Hessian itself.
+    cost = 0.0  # Matrix entries read by one solve.
+    blindness = 1.0  # By how much P may overstate the curvature, and so understate the excess.
+
+    def __init__(self, curvature: Curvature) -> None:
+        self.curvature = curvature
+
+    def solve(self, gradient: Array) -> Array:
+        """Return P^-1 gradient."""
+        return self._with_intercept(self._solve(self._centred(gradient)), gradient[-1])
+
+    def proximal_move(self, model: Array, gradient: Array, rate: float, l1: float) -> Array:
+        """Return the m that minimises gradient . m + m' P m / (2 rate) + l1 * |w + m|_1."""
+        target = self._prox(model[:-1], rate * self._centred(gradient), rate * l1)
+        return self._with_intercept(target - model[:-1], -rate * gradient[-1])
+
+    def _centred(self, gradient: Array) -> Array:
+        return gradient[:-1] - gradient[-1] * self.curvature.mean
+
+    def _with_intercept(self, move: Array, slope: float) -> Array:
+        return np.append(move, slope / self.curvature.total - self.curvature.mean @ move)
+
+    def _solve(self, gradient: Array) -> Array:
+        raise NotImplementedError
+
+    def _prox(self, coef: Array, gradient: Array, l1: float) -> Array:
+        raise NotImplementedError
+
+
+def inverse_or_zero(values: Array) -> Array:
+    return np.where(values > 1e-300, 1 / values, 0.0)
+
+
+class ColumnBlock(Preconditioner):
+    """A full matrix for some columns (the head, which may be all) and a diagonal for the rest.
+
+    ``remeasure(basis)`` returns the Hessian of all rows in a basis of head
+    columns. ``offsets`` were subtracted from those columns beforehand.
+    """
+
+    def __init__(
+        self,
+        curvature: Curvature,
+        l2: float,
+        head: Array | slice,
+        gram: Array,
+        offsets: Array,
+        remeasure: Callable[[Array], Array],
+    ) -> None:
+        super().__init__(curvature)
+        self.head, self.gram = head, gram
+        self.inverse_diagonal = inverse_or_zero(curvature.variance + l2)
+        self._scale = np.sqrt(self.inverse_diagonal[head])
+        empty = self._scale == 0
+        self._scale[empty] = 1.0
+        self._ridge = np.where(empty, 1.0, l2 * self._scale**2)
+        self._metric = gram * self._scale * self._scale[:, None] + np.diag(self._ridge)
+        self._root = _inverse_root(self._metric)
+        if self._root is None:
+            relative_offsets = offsets * self._scale * np.sqrt(curvature.total)
+            self._root = self._careful_inverse_root(relative_offsets, remeasure)
+        self._root *= self._scale
+        self.cost = 2 * gram.size
+
+    def _careful_inverse_root(
+        self, relative_offsets: Array, remeasure: Callable[[Array], Array]
+    ) -> Array:
+        """Measure the weak directions again on the data, and leave out those that hold nothing."""
+        values, vectors = np.linalg.eigh(self._metric)
+        weak = vectors[:, values < _WEAK]
+        if weak.size:
+            hessian = remeasure(weak * self._scale[:, None]) + (weak.T * self._ridge) @ weak
+            values[: weak.shape[1]], rotation = np.linalg.eigh(hessian)
+            weak = vectors[:, : weak.shape[1]] = weak @ rotation
+            rounding = 1e-21 + 1e-26 * relative_offsets**2 @ weak**2
+            rounding += 1e-15 * values[weak.shape[1] - 1]
+            values[np.flatnonzero(values[: weak.shape[1]] < rounding)] = np.inf
+        return vectors.T / np.sqrt(values)[:, None]
+
+    def _solve(self, gradient: Array) -> Array:
+        move = gradient * self.inverse_diagonal
+        move[self.head] = (self._root @ gradient[self.head]) @ self._root
+        return move
+
+    @cached_property
+    def _head_prox(self) -> MetricProx:
+        return MetricProx(self._metric)
+
+    def _prox(self, coef: Array, gradient: Array, l1: float) -> Array:
+        steps, scale = self.inverse_diagonal, self._scale
+        target = soft_threshold(coef - steps * gradient, steps * l1)
+        head = self._head_prox(coef[self.head] / scale, gradient[self.head] * scale, l1 * scale)
+        target[self.head] = head * scale
+        return target
+
+
+def _inverse_root(matrix: Array) -> Array | None:
+    """Return R with R' R = matrix^-1, or None if the matrix has weak directions."""
+    factor, failed = lapack.dpotrf(matrix, lower=True, clean=True)
+    if failed:
+        return None
+    root = lapack.dtrtri(factor, lower=True, overwrite_c=True)[0]
+    return root if np.einsum("ij,ij", root, root) < 1 / _WEAK else None
+
+
+class RowSample(Preconditioner):
+    """A diagonal plus the Hessian of a few rows, inverted by the Woodbury identity.
+
+    It removes the strong directions that many columns share, in time and memory
+    linear in d (subsampled Newton; see PROMISE, arXiv 2309.02014).
+    """
+
+    def __init__(self, curvature: Curvature, rows: Matrix, weights: Array, diagonal: Array) -> None:
+        super().__init__(curvature)
+        self._rows, self._roots = rows, np.sqrt(weights)
+        self._inverse_diagonal = inverse_or_zero(diagonal)
+        inner = row_products(rows, weights, curvature.mean, self._inverse_diagonal)
+        inner[np.diag_indices_from(inner)] += 1 + 1e-14 * np.trace(inner)
+        self._factor = cho_factor(inner, overwrite_a=True, check_finite=False)
+        self.cost = 2 * (rows.size + inner.size)
+
+    def _solve(self, gradient: Array) -> Array:
+        move, mean = gradient * self._inverse_diagonal, self.curvature.mean
+        seen = self._roots * (self._rows @ move - mean @ move)
+        mix = self._roots * cho_solve(self._factor, seen, check_finite=False)
+        return move - (mix @ self._rows - mix.sum() * mean) * self._inverse_diagonal
+
+
+def row_products(rows: Matrix, weights: Array, mean: Array, metric: Array) -> Array:
+    """Return A diag(metric) A' for A = sqrt(weights) * (rows - mean), without forming A."""
+    if sp.issparse(rows):
+        products = (rows @ sp.diags_array(metric) @ rows.T).toarray()
+    else:
+        products = np.zeros((len(rows), len(rows)))
+        for start in range(0, rows.shape[1], 4096):
+            part = rows[:, start : start + 4096] * np.sqrt(metric[start : start + 4096])
+            products += part @ part.T
+    shift = rows @ (metric * mean) - (metric * mean) @ mean / 2
+    roots = np.sqrt(weights)
+    return (products - shift - shift[:, None]) * roots * roots[:, None]

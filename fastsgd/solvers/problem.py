@@ -1,0 +1,134 @@
+"""What a solver is given: the objective, and the data as a source of blocks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+
+from fastsgd.compilation import Array
+from fastsgd.kernels.matrices import NO_VALUES, Matrix, entries_per_row, refuse_non_finite
+from fastsgd.losses import Loss
+
+
+class Problem(NamedTuple):
+    """sum(s * loss) / sum(s) + l1 * |w|_1 + l2 * |w|^2 / 2. A model is w, then the intercept."""
+
+    loss: Loss
+    l1: float
+    l2: float
+    fit_intercept: bool
+
+    def penalty(self, model: Array) -> float:
+        coef = model[:-1]
+        lasso = self.l1 * np.abs(coef).sum() if self.l1 else 0.0
+        return float(lasso + (self.l2 * np.vdot(coef, coef) / 2 if self.l2 else 0.0))
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """Checked rows that are in memory together. X may still hold NaN: passes reveal it."""
+
+    X: Matrix
+    y: Array
+    weights: Array  # empty if all are one
+    index: int = 0  # its place in the source, which seeds its random choices
+    n_threads: int = 1
+    names: Any = None  # of the columns, for error messages
+    centre: Array = field(default_factory=lambda: NO_VALUES)  # subtracted from dense rows
+    offsets: Array = field(default_factory=lambda: NO_VALUES)  # added to the margins
+
+    @property
+    def is_weightless(self) -> bool:
+        return len(self.weights) > 0 and not self.weights.any()
+
+    def generator(self, *seeds: int) -> np.random.Generator:
+        return np.random.default_rng([*seeds, self.index])
+
+    def refuse_non_finite(self) -> int:
+        refuse_non_finite(self.X, self.names)
+        return 0
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Totals over the rows of a source."""
+
+    n_features: int
+    n_rows: int
+    n_entries: float
+    weight: float
+    mean_target: float
+    largest_target: float
+
+    @classmethod
+    def of(cls, block: Block) -> "Summary":
+        y, weights, n_rows = block.y, block.weights, len(block.y)
+        if block.is_weightless:
+            return cls(block.X.shape[1], n_rows, 0.0, 0.0, 0.0, 0.0)
+        if len(weights):
+            y, weights = y[weights > 0], weights[weights > 0]
+        weight = float(weights.sum()) if len(weights) else float(n_rows)
+        with np.errstate(all="ignore"):
+            mean = float(y @ (weights / weight) if len(weights) else y.mean())
+        low, high = float(y.min()), float(y.max())
+        n_entries = n_rows * entries_per_row(block.X)
+        mean = min(max(mean, low), high)  # Exact for a constant target.
+        return cls(block.X.shape[1], n_rows, n_entries, weight, mean, max(-low, high))
+
+    def check_weight(self) -> None:
+        if not self.weight:
+            raise ValueError("The weights of all rows are zero. Give some row a positive weight.")
+
+    def __add__(self, other: Self) -> "Summary":
+        weight = self.weight + other.weight
+        return Summary(
+            self.n_features,
+            self.n_rows + other.n_rows,
+            self.n_entries + other.n_entries,
+            weight,
+            self.mean_target
+            + (other.mean_target - self.mean_target) * (other.weight / (weight or 1)),
+            max(self.largest_target, other.largest_target),
+        )
+
+
+class Source(Protocol):
+    """Blocks of rows in memory, in a stream or on a cluster."""
+
+    in_memory: bool
+
+    def total(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Return the sum of ``function(block, *arguments)`` over the blocks."""
+
+    def sweep(self, function: Callable[..., Any], state: Any, *arguments: Any) -> Any:
+        """Pass a state through ``function(block, state, *arguments)`` for each block.
+
+        Blocks may also run at once from the same state, and be joined by its ``merged_with``.
+        """
+
+    def transformed(self, function: Callable[..., Block], *arguments: Any) -> "Source":
+        """Return the source of the blocks ``function(block, *arguments)``."""
+
+
+class Solver(Protocol):
+    """One model on its way to the optimum, an epoch at a time."""
+
+    objective: float
+    rate: float
+    finished: bool
+    converged: bool
+    n_rows: int
+    shortfall: str  # What to tell the user if it has not converged.
+
+    @property
+    def model(self) -> Array:
+        """The coefficients and the intercept, in the caller's units."""
+
+    def run_epoch(self) -> None: ...
+
+    def review(self, validation_score: float | None) -> None:
+        """Decide, after an epoch, whether to go on."""
+
+    def conclude(self) -> dict[str, Any]:
+        """Raise if the model is garbage; else return the plain data that resuming needs."""

@@ -1,0 +1,98 @@
+"""Samples of rows from which preconditioners estimate the curvature."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from fastsgd.compilation import Array
+from fastsgd.kernels.lanes import padded
+from fastsgd.kernels.matrices import Matrix, entries_per_row
+from fastsgd.solvers.objective import Anchor, Curvature, in_slices
+from fastsgd.solvers.problem import Block
+
+_GATHER_ENTRIES = 1 << 18  # Rows are copied out this many entries at a time.
+_SPARSE_PRODUCT_DENSITY = 0.1  # Above it, BLAS on a few dense rows beats a sparse product.
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Look at a random share of the rows, and keep each in proportion to its weight in H.
+
+    A uniform sample misses rare categories and far-out rows, which can hold all
+    the curvature in some direction. So half of a row's chance comes from its
+    squared length in standardised columns, the other half from its curvature alone.
+    """
+
+    anchor: Anchor
+    curvature: Curvature
+    columns: Array | slice
+    share: float
+    size: float  # the number of rows to keep; infinite for all
+    seeds: tuple[int, ...]
+
+    def draw(self, block: Block) -> Iterator[tuple[Array, Array]]:
+        """Yield rows and weights c such that sum(c * x x') estimates the Hessian without bias."""
+        n_rows, rows = len(block.y), None
+        if self.size == np.inf:
+            yield from in_slices(
+                block, None, lambda rows: (rows, self.anchor.describe(block, rows)[1])
+            )
+            return
+        generator = block.generator(*self.seeds)
+        if self.share < 1:
+            rows = np.sort(generator.choice(n_rows, generator.binomial(n_rows, self.share), False))
+        second, metric = self.curvature.second[self.columns], np.zeros(block.X.shape[1])
+        metric[self.columns] = np.where(second > 1e-300, 1 / second, 0) / np.count_nonzero(second)
+        metric = padded(metric)
+        for chosen, (_, weights, lengths) in in_slices(
+            block, rows, lambda rows: (rows, self.anchor.describe(block, rows, metric))
+        ):
+            weights = weights / self.share
+            chances = np.minimum(self.size * weights * (1 / self.curvature.total + lengths) / 2, 1)
+            kept = generator.random(len(chosen)) < chances
+            yield chosen[kept], weights[kept] / chances[kept]
+
+
+def sample_gram(block: Block, sampling: Sampling, basis: Array | None = None) -> Array:
+    """Return the centred Hessian of the chosen columns, or of their combinations in ``basis``."""
+    mean = sampling.curvature.mean[sampling.columns]
+    step = max(1024, int(_GATHER_ENTRIES / max(entries_per_row(block.X), 1)))
+    size = len(mean) if basis is None else basis.shape[1]
+    gram = np.zeros((size, size))
+    for rows, weights in sampling.draw(block):
+        for start in range(0, len(rows), step):
+            part = slice(start, start + step)
+            X = _gather(block, rows[part], sampling.columns)
+            gram += _centred_gram(X, weights[part], mean, basis)
+    return gram
+
+
+def sample_rows(block: Block, sampling: Sampling) -> list[tuple[Matrix, Array]]:
+    """Return copies of the drawn rows, with their weights."""
+    drawn = sampling.draw(block)
+    return [(_gather(block, rows, sampling.columns), weights) for rows, weights in drawn]
+
+
+def _gather(block: Block, rows: Array, columns: Any) -> Matrix:
+    if sp.issparse(block.X):
+        return block.X[rows][:, columns].astype(np.float64, copy=False)
+    X = block.X.take(rows, axis=0) if isinstance(columns, slice) else block.X[np.ix_(rows, columns)]
+    X = X.astype(np.float64, copy=False)
+    X -= block.centre[: block.X.shape[1]][columns]
+    return X
+
+
+def _centred_gram(X: Matrix, weights: Array, mean: Array, basis: Array | None) -> Array:
+    if basis is not None:
+        X, mean = X @ basis, mean @ basis
+    elif sp.issparse(X) and _SPARSE_PRODUCT_DENSITY * X.shape[0] * X.shape[1] > X.nnz:
+        cross = np.outer(weights @ X - weights.sum() * mean / 2, mean)
+        return (X.T @ (sp.diags_array(weights) @ X)).toarray() - cross - cross.T
+    elif sp.issparse(X):
+        X = X.toarray()
+    X -= mean
+    X *= np.sqrt(weights)[:, None]
+    return X.T @ X

@@ -1,0 +1,71 @@
+"""Making a loss with kinks or flat stretches fit for curvature-based steps."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fastsgd.solvers.objective import Anchor, Objective, Point, in_slices
+from fastsgd.solvers.problem import Block
+
+_NARROWING = 4.0
+_LEAST_DAMPING = 1e-15
+_FIRST_DAMPING = 1e-5
+
+
+class Smoothing:
+    """Sets the width of the smoothing and the floor under the curvature.
+
+    A kinked loss is replaced by its Moreau envelope. Once that problem is nearly
+    solved, each row's margin is offset by its slope times the width, which is the
+    method of multipliers and removes the bias without a narrow width. Where that
+    is too slow, or rows are not in memory to hold offsets, the width shrinks.
+
+    The floor is Levenberg-Marquardt damping: it rises after a step that went much too far.
+    """
+
+    def __init__(self, start: Point, penalty: float) -> None:
+        loss = abs(start.objective - penalty)
+        usable = loss > 0 and start.squared_slope > 0
+        # The width at which smoothing changes the loss by about as much as its size.
+        self.natural_width = loss / start.squared_slope if usable else 1.0
+        self._damping = _LEAST_DAMPING
+        self._last_gap = np.inf
+
+    @property
+    def is_damped(self) -> bool:
+        return self._damping > _LEAST_DAMPING
+
+    def first(self, objective: Objective) -> Objective:
+        width = self.natural_width if objective.problem.loss._kinked else 0.0
+        return objective.reread(width=width, floor=self._damping / self.natural_width)
+
+    def after_step(self, objective: Objective, point: Point, length: float) -> Objective:
+        if length < 0.2:
+            self._damping = min(max(10 * self._damping, _FIRST_DAMPING), 1.0)
+        elif length >= 0.8:
+            self._damping = max(self._damping / 10, _LEAST_DAMPING)
+        return self._with_floor(objective, point)
+
+    def undamped(self, objective: Objective, point: Point) -> Objective:
+        self._damping = _LEAST_DAMPING
+        return self._with_floor(objective, point)
+
+    def _with_floor(self, objective: Objective, point: Point) -> Objective:
+        if not (point.value > 0 and point.squared_slope > 0):
+            return objective
+        return objective.reread(floor=self._damping * point.squared_slope / point.value)
+
+    def sharper(self, objective: Objective, point: Point) -> Objective:
+        """Return the next, closer approximation of the kinked objective."""
+        width, source = objective.reading.width, objective.source
+        if not source.in_memory or point.smoothing_gap > self._last_gap / _NARROWING:
+            width /= _NARROWING
+        self._last_gap = point.smoothing_gap
+        if source.in_memory:
+            source = source.transformed(_with_offsets, objective.anchor(point.model), width)
+        return replace(objective, source=source).reread(width=width)
+
+
+def _with_offsets(block: Block, anchor: Anchor, width: float) -> Block:
+    parts = in_slices(block, None, lambda rows: width * anchor.describe(block, rows)[0])
+    return replace(block, offsets=np.concatenate(list(parts)))

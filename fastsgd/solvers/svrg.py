@@ -1,0 +1,96 @@
+"""Preconditioned, variance-reduced minibatch descent from an anchor.
+
+SVRG (Johnson and Zhang, 2013) estimates the gradient at ``anchor + m`` as the
+exact gradient at the anchor plus the change that a minibatch sees. Here that
+change is taken to first order, H_batch m, so no step can overflow a loss.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from fastsgd.compilation import Array
+from fastsgd.kernels.lanes import padded, padded_zeros
+from fastsgd.kernels.passes import curvature_product
+from fastsgd.kernels.shuffle import Shuffle
+from fastsgd.solvers.objective import Anchor, in_slices, ridge_gradient
+from fastsgd.solvers.preconditioners import Preconditioner
+from fastsgd.solvers.problem import Block, Problem
+
+_RATE_GROWTH = 1.5
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A run of steps: where it is, and the average of where it has been."""
+
+    move: Array
+    average: Array
+    rate: float = 1.0
+    steps: int = 0
+
+    def merged_with(self, branches: Sequence[Self], shares: Sequence[float]) -> "Chain":
+        average = np.average([branch.average for branch in branches], axis=0, weights=shares)
+        rate = np.average([branch.rate for branch in branches], weights=shares)
+        return Chain(average, average, float(rate), max(branch.steps for branch in branches))
+
+
+@dataclass(frozen=True)
+class Round:
+    """All that stays fixed between two anchors."""
+
+    anchor: Anchor
+    problem: Problem
+    preconditioner: Preconditioner
+    gradient: Array
+    first_move: Array  # the step on the anchor's gradient alone
+    n_rows: int  # in the whole source
+    share: float  # of the rows, to be visited
+    batch_size: int
+    seeds: tuple[int, ...]
+
+
+def descend_block(block: Block, chain: Chain, round_: Round) -> Chain:
+    """Take a step for each minibatch in this block's share of the round."""
+    n_visits = max(1, int(round_.share * len(block.y)))
+    n_batches = max(1, n_visits // round_.batch_size)
+    shuffle = Shuffle(len(block.y), block.X.shape[1], block.generator(*round_.seeds))
+    for k in range(n_batches):
+        rows = shuffle.rows(k * n_visits // n_batches, (k + 1) * n_visits // n_batches)
+        change = sum(in_slices(block, rows, partial(_change, block, round_, padded(chain.move))))
+        change = ridge_gradient(round_.problem, change * (round_.n_rows / len(rows)), chain.move)
+        chain = _step(chain, change, round_)
+    return chain
+
+
+def _change(block: Block, round_: Round, move: Array, rows: Array) -> Array:
+    product = padded_zeros(1, len(move))[0]
+    round_.anchor.run(curvature_product, block, rows, move, product)
+    return product[: block.X.shape[1] + 1]
+
+
+def _step(chain: Chain, change: Array, round_: Round) -> Chain:
+    preconditioner, l1, move = round_.preconditioner, round_.problem.l1, chain.move
+    correction = preconditioner.solve(change)
+    bend, roughness = float(move @ change), float(change @ correction)
+    # Up to this rate the batch's own term shortens the move in the metric of P, however far out
+    # its rows are (a Polyak step). So the rate needs no estimate of the largest eigenvalue.
+    rate = min(
+        1.0, _RATE_GROWTH * chain.rate, bend / roughness if min(bend, roughness) > 0 else 1.0
+    )
+    if not chain.steps:
+        # P may be off by a common factor; the first batch tells how far to go along the first move.
+        promise = -float(round_.gradient @ move)
+        length = min(1.0, promise / bend) if min(bend, promise) > 0 else 1.0
+        move, change, correction = length * move, length * change, length * correction
+    if l1:
+        model = round_.anchor.model[: len(move)] + move
+        move = move + preconditioner.proximal_move(model, round_.gradient + change, rate, l1)
+    else:
+        move = move + rate * (round_.first_move - correction)
+    # Later steps weigh more: the weights grow in proportion to the step number.
+    average = chain.average + (move - chain.average) * (2 / (chain.steps + 2))
+    return Chain(move, average, rate, chain.steps + 1)

@@ -1,0 +1,1 @@
+"""What happens around the solvers: input checks, sources of blocks, the epoch loop. Private."""

@@ -1,0 +1,40 @@
+"""scikit-learn's callback API, in the versions that have it."""
+
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from typing import Any
+
+if find_spec("sklearn.callback"):
+    from sklearn.callback import CallbackSupportMixin, with_callbacks
+else:
+
+    class CallbackSupportMixin:  # type: ignore[no-redef]
+        """This scikit-learn has no callbacks."""
+
+    def with_callbacks(method: Callable[..., Any]) -> Callable[..., Any]:
+        return method
+
+
+def follow(
+    estimator: Any,
+    epochs: Iterator[bool],
+    max_epochs: int,
+    data: dict[str, Any],
+    fitted_attributes: Callable[[], dict[str, Any]],
+) -> bool:
+    """Run the epochs, each a task for the callbacks. Return whether a callback stopped them."""
+    if not hasattr(estimator, "_skl_callbacks"):
+        for _ in epochs:
+            pass
+        return False
+    fit = estimator._init_callback_context(max_subtasks=max_epochs)
+    fit.call_on_fit_task_begin(estimator=estimator, **data)
+    ending = {"estimator": estimator, "reconstruction_attributes": fitted_attributes, **data}
+    last = stopped = False
+    while not (last or stopped):
+        epoch = fit.subcontext(task_name="epoch")
+        epoch.call_on_fit_task_begin(estimator=estimator, **data)
+        last = next(epochs)
+        stopped = epoch.call_on_fit_task_end(**ending)
+    fit.call_on_fit_task_end(**ending)
+    return stopped

@@ -1,0 +1,34 @@
+"""The one epoch loop. Stopping, callbacks and Ctrl-C happen here, between kernel calls."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from fastsgd.compilation import Array
+from fastsgd.solvers.problem import Solver
+from fastsgd.training.history import History
+
+
+def run_epochs(
+    solvers: Sequence[Solver],
+    max_epochs: int,
+    history: History,
+    validate: Callable[[Array], float] | None,
+) -> Iterator[bool]:
+    """Advance all outputs together. After each epoch, yield whether it is the last."""
+    for epoch in range(max_epochs):
+        running = [solver for solver in solvers if not solver.finished]
+        for solver in running:
+            solver.run_epoch()
+        score = None if validate is None else validate(models_of(solvers))
+        for solver in running:
+            solver.review(score)
+        history.add(sum(solver.objective for solver in solvers), running[0].rate, score)
+        finished = all(solver.finished for solver in running)
+        yield finished or epoch + 1 == max_epochs
+        if finished:
+            return
+
+
+def models_of(solvers: Sequence[Solver]) -> Array:
+    return np.array([solver.model for solver in solvers])
