@@ -1,0 +1,1 @@
+"""The race against other libraries: time to the same excess of the same objective."""

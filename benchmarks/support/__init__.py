@@ -1,0 +1,1 @@
+"""What the benchmarks share: problems, exact optima, the baseline, clocks and targets."""

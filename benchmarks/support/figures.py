@@ -1,0 +1,81 @@
+"""Trackers: asv benchmarks that know their target, so that the report can judge them."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import wraps
+from importlib.util import find_spec
+from typing import Any, Self
+
+from threadpoolctl import threadpool_limits
+
+
+class Figure(float):
+    """A measurement with what lies behind it. NaN, which asv shows as n/a, means skipped."""
+
+    note: str
+    is_lower_bound: bool
+
+    def __new__(cls, value: float, note: str = "", is_lower_bound: bool = False) -> Self:
+        figure = super().__new__(cls, value)
+        figure.note, figure.is_lower_bound = note, is_lower_bound
+        return figure
+
+
+@dataclass(frozen=True)
+class Target:
+    at_least: float = -math.inf
+    at_most: float = math.inf
+
+    def __str__(self) -> str:
+        return f"≥ {self.at_least:g}" if self.at_most == math.inf else f"≤ {self.at_most:g}"
+
+    def verdict(self, figure: Figure) -> str:
+        if self.at_least <= figure <= self.at_most:
+            return "met"
+        return "undecided" if figure.is_lower_bound else "MISSED"
+
+
+def tracker(
+    unit: str, cases: Mapping[str, Target | None], needs: tuple[str, ...] = ()
+) -> Callable[[Callable[[str], Figure]], Any]:
+    """Make ``function(case)`` an asv benchmark, with BLAS and OpenMP held to one thread.
+
+    The first line of its docstring is its title. It is skipped without the modules it needs.
+    """
+
+    def decorate(function: Callable[[str], Figure]) -> Any:
+        @wraps(function)
+        def track(case: str) -> Figure:
+            if absent := [module for module in needs if not find_spec(module)]:
+                return skipped(f"{', '.join(absent)} not installed")
+            with threadpool_limits(1):
+                return function(case)
+
+        vars(track).update(unit=unit, params=[list(cases)], param_names=["case"], targets=cases)
+        return track
+
+    return decorate
+
+
+def skipped(reason: str) -> Figure:
+    return Figure(math.nan, reason)
+
+
+def ratio(seconds: float, other_seconds: float) -> Figure:
+    return Figure(seconds / other_seconds, f"{duration(seconds)} / {duration(other_seconds)}")
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= 0.9995 * size:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds * 1e6:.3g} µs"
+
+
+def table_row(*cells: object) -> str:
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
+def table_head(*titles: str) -> str:
+    return table_row(*titles) + "\n" + "|---" * len(titles) + "|"
