@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import wraps
 from importlib.util import find_spec
+from types import MappingProxyType
 from typing import Any, Self
 
 from threadpoolctl import threadpool_limits
@@ -52,7 +53,8 @@ def tracker(
             with threadpool_limits(1):
                 return function(case)
 
-        vars(track).update(unit=unit, params=[list(cases)], param_names=["case"], targets=cases)
+        vars(track).update(unit=unit, params=[list(cases)], param_names=["case"])
+        vars(track).update(targets=MappingProxyType(cases))  # asv would write a dict as JSON.
         return track
 
     return decorate

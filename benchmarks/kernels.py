@@ -1,0 +1,62 @@
+"""One epoch of each public kernel, beside one step of full-batch gradient descent in NumPy.
+
+Each reads every row once. The order is shuffled beforehand; `epochs` counts the shuffle.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from joblib import cpu_count
+from threadpoolctl import threadpool_limits
+
+from benchmarks.support import generated
+from benchmarks.support.passes import PASSES, one_pass
+from benchmarks.support.sizes import label, rows
+
+_DENSE = [(rows(10**6), 10), (rows(200_000), 100), (rows(20_000), 1000)]
+_SPARSE = [(rows(200_000), 10**3), (rows(200_000), 10**5)]
+_SHAPES = {label(*shape): shape for shape in _DENSE + _SPARSE}
+_DTYPES = ["float64", "float32"]
+
+
+class _OnePass:
+    run: Callable[[], Any]
+
+    def _prepare(self, kernel: str, problem: Any, threads: int = 1) -> None:
+        self.limits = threadpool_limits(threads)
+        self.run = one_pass(kernel, problem.X, problem.y, threads)
+        self.run()  # Compiles.
+
+    def teardown(self, *parameters: Any) -> None:
+        self.limits.restore_original_limits()
+
+    def time_epoch(self, *parameters: Any) -> None:
+        self.run()
+
+
+class Dense(_OnePass):
+    param_names = "kernel", "shape", "dtype"
+    params: ClassVar = [list(PASSES), [label(*shape) for shape in _DENSE], _DTYPES]
+
+    def setup(self, kernel: str, shape: str, dtype: str) -> None:
+        self._prepare(kernel, generated.well_conditioned(*_SHAPES[shape], dtype))
+
+
+class Csr(_OnePass):
+    """40 non-zeros a row."""
+
+    param_names = "kernel", "shape", "dtype"
+    params: ClassVar = [list(PASSES), [label(*shape) for shape in _SPARSE], _DTYPES]
+
+    def setup(self, kernel: str, shape: str, dtype: str) -> None:
+        self._prepare(kernel, generated.one_hot(*_SHAPES[shape], dtype=dtype))
+
+
+class Threads(_OnePass):
+    param_names = "kernel", "shape", "threads"
+    params: ClassVar = [["parallel", "numpy"], [label(*shape) for shape in _DENSE], [1, 2, 4]]
+
+    def setup(self, kernel: str, shape: str, threads: int) -> None:
+        if threads > cpu_count():
+            raise NotImplementedError  # How a benchmark asks asv to skip it.
+        self._prepare(kernel, generated.well_conditioned(*_SHAPES[shape]), threads)
