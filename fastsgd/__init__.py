@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 from fastsgd.exceptions import DivergenceError
 
 if TYPE_CHECKING:
-    from fastsgd import datasets, kernels, losses, schedules
+    from fastsgd import datasets, kernels, losses, plot, schedules
     from fastsgd.classifier import SGDClassifier
+    from fastsgd.nonlinear import minimize
+    from fastsgd.range_test import lr_range_test
     from fastsgd.regressor import SGDRegressor
 
 __version__ = "0.1.0"
@@ -18,12 +20,20 @@ __all__ = [
     "datasets",
     "kernels",
     "losses",
+    "lr_range_test",
+    "minimize",
+    "plot",
     "schedules",
 ]
 
 # Loaded on first use, so that the kernels can be imported without scikit-learn.
-_MODULES = ("datasets", "kernels", "losses", "schedules")
-_HOMES = {"SGDClassifier": "classifier", "SGDRegressor": "regressor"}
+_MODULES = ("datasets", "kernels", "losses", "plot", "schedules")
+_HOMES = {
+    "SGDClassifier": "classifier",
+    "SGDRegressor": "regressor",
+    "lr_range_test": "range_test",
+    "minimize": "nonlinear",
+}
 
 
 def __getattr__(name: str) -> Any:

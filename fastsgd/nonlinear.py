@@ -1,0 +1,277 @@
+"""Stochastic gradient descent on any model, given the loss of one example."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.optimize import OptimizeResult
+
+from fastsgd.compilation import Array
+from fastsgd.exceptions import DivergenceError
+from fastsgd.kernels.epochs import Span
+from fastsgd.kernels.examples import ExampleDescent
+from fastsgd.kernels.optimizers import OPTIMIZERS
+from fastsgd.kernels.shuffle import Shuffle
+from fastsgd.schedules import Constant, InverseScaling, Schedule, rates_between
+from fastsgd.solvers.plateau import Plateau
+from fastsgd.solvers.scheduled import _BLOW_UP, _SLOWDOWN, _SLOWEST_RATE
+from fastsgd.training.history import History
+from fastsgd.training.inputs import read_numbers
+from fastsgd.training.settings import check_parameter, draw_seed
+
+__all__ = ["minimize"]
+
+_RATE_NAMES = ("auto", "constant", "invscaling", "adaptive")
+_RATE = (
+    lambda value: callable(value) or (isinstance(value, str) and value in _RATE_NAMES),
+    f"a schedule or one of {_RATE_NAMES} (a fixed rate is 'constant' with eta0)",
+)
+_TEXTBOOK_ETA0, _ADAM_ETA0 = 0.01, 0.03
+# "auto" takes the largest batch, up to this size, that leaves this many updates in an epoch.
+_LARGEST_BATCH, _UPDATES_PER_EPOCH = 32, 10
+# Progress takes updates, not epochs, so "auto" gives a small table more epochs.
+_PATIENT_EPOCHS, _PATIENT_UPDATES = 5, 2000
+_MAX_EPOCHS, _MAX_PATIENCES = 1000, 100
+_PROBE_ROWS = 1024
+_DEALT_ROWS, _HAND = range(1 << 12, (1 << 18) + 1), 16
+
+
+def minimize(
+    example_loss: Callable[..., float],
+    params: Any,
+    X: Any,
+    y: Any,
+    *,
+    learning_rate: str | Schedule = "auto",
+    eta0: float | None = None,
+    power_t: float | None = None,
+    optimizer: str | None = None,
+    momentum: float = 0.9,
+    batch_size: int | str | None = "auto",
+    max_iter: int | None = None,
+    tol: float | None = 1e-4,
+    n_iter_no_change: int | None = None,
+    shuffle: bool = True,
+    verbose: int = 0,
+    random_state: Any = None,
+) -> OptimizeResult:
+    """Minimise ``mean(example_loss(params, X[i], y[i]))`` over ``params``.
+
+    Each batch makes the update ``params <- params - eta * optimizer(mean gradient)``.
+    The defaults suit parameters of size about 0.1 to 10. The minimum found is a local one.
+
+    Parameters
+    ----------
+    example_loss : callable
+        ``example_loss(params, x, y, gradient)`` adds one row's gradient into ``gradient``
+        and returns that row's loss. A function that Numba can compile, jitted or not.
+    params : array of shape (n_params,)
+        Where to start. It is not changed.
+    X, y : array of shape (n_samples,) or (n_samples, k)
+        The function gets a number from a 1-D array, and a row from a 2-D one.
+    learning_rate : {"auto", "constant", "invscaling", "adaptive"} or callable, default="auto"
+        "auto" is Adam on minibatches, with the rate divided by 5 at each plateau.
+        Any other name, or a schedule, is textbook SGD as in the estimators.
+    eta0 : float, default=None
+        The first rate of a named schedule: 0.03 for Adam under "auto", else 0.01.
+    power_t : float, default=None
+        The exponent of "invscaling"; None is 0.25.
+    optimizer : {"sgd", "momentum", "nesterov", "adagrad", "adam"}, default=None
+        None is "adam" under "auto", else "sgd".
+    momentum : float, default=0.9
+        The decay of the velocity, or of Adam's first moment.
+    batch_size : int, "auto" or None, default="auto"
+        Rows per update; None is all. "auto" is 1 with a schedule, else up to 32.
+    max_iter : int, default=None
+        The most epochs to run. None is 1,000, or 100 times ``n_iter_no_change`` if more.
+    tol : float or None, default=1e-4
+        An epoch helps if it lowers the objective by this share. None runs ``max_iter`` epochs.
+    n_iter_no_change : int, default=None
+        This many epochs in a row that do not help are a plateau. None is 5; under
+        "auto" it is raised until it spans 2,000 updates.
+    shuffle : bool, default=True
+        Whether each epoch takes the rows in a new random order.
+    verbose : int, default=0
+        1 shows a progress bar.
+    random_state : int, RandomState, Generator or None, default=None
+        Seeds the shuffling.
+
+    Returns
+    -------
+    scipy.optimize.OptimizeResult
+        ``x``, the parameters; ``fun``, their mean loss on all rows; ``nit``, the
+        epochs run; ``history``, as the estimators' ``history_``; ``message``; and
+        ``success``, false if the run stopped short of ``tol`` or ended well above its start.
+
+    Raises
+    ------
+    fastsgd.DivergenceError
+        If the loss blows up.
+
+    Examples
+    --------
+    >>> def decay(params, t, y, gradient):
+    ...     curve = np.exp(-params[0] * t)
+    ...     gradient[0] += (y - curve) * t * curve
+    ...     return (y - curve) ** 2 / 2
+    >>> t = np.linspace(0, 2, 500)
+    >>> minimize(decay, [1.0], t, np.exp(-3 * t), random_state=0).x.round(2)
+    array([3.])
+    """
+    given = locals()
+    check_parameter("minimize", "learning_rate", learning_rate, _RATE)
+    for name in ("eta0", "power_t", "optimizer", "max_iter", "tol", "n_iter_no_change"):
+        if given[name] is not None:
+            check_parameter("minimize", name, given[name])
+    for name in ("momentum", "batch_size", "shuffle", "verbose", "random_state"):
+        check_parameter("minimize", name, given[name])
+    start, X, y = read_examples(params, X, y)
+
+    n_rows, automatic = len(X), learning_rate == "auto"
+    optimizer = optimizer or ("adam" if automatic else "sgd")
+    if batch_size == "auto":
+        batch_size = min(n_rows // _UPDATES_PER_EPOCH + 1, _LARGEST_BATCH) if automatic else 1
+    size = min(int(batch_size or n_rows), n_rows)
+    enough = automatic * _PATIENT_UPDATES * size // n_rows
+    patience = n_iter_no_change or max(_PATIENT_EPOCHS, enough)
+    max_iter = max_iter or max(_MAX_EPOCHS, _MAX_PATIENCES * patience)
+    eta0 = eta0 or (_ADAM_ETA0 if automatic and optimizer == "adam" else _TEXTBOOK_ETA0)
+    schedule = _schedule(learning_rate, eta0, power_t)
+    adaptive = automatic or (learning_rate == "adaptive" and tol is not None)
+    pace = _Pace(schedule, adaptive, tol, patience, Plateau())
+
+    rule = size, OPTIMIZERS.index(optimizer), float(momentum)
+    descent = ExampleDescent(example_loss, start, X, y, *rule)
+    probe = np.arange(0, n_rows, n_rows // _PROBE_ROWS + 1)
+    reference = reference_loss(descent, probe)
+    generator = np.random.default_rng(draw_seed(random_state))
+    mixed, converged = shuffle and size < n_rows, False
+    orders: Iterator[Any] = _orders(n_rows, X[0].size, generator) if mixed else repeat(np.arange)
+    with History(max_iter, verbose) as history:
+        while not converged and len(history) < max_iter:
+            objective = descent.advance(next(orders), n_rows, pace.rates)
+            check_finite(objective, descent.params)
+            rate = float(pace.rates(descent.steps - 1, descent.steps)[0])
+            history.add(objective, rate)
+            converged = pace.review(objective, rate)
+
+    fun = descent.mean_loss(descent.params, np.arange(n_rows))
+    check_finite(fun, descent.params)
+    success, message = _verdict(descent.mean_loss(descent.params, probe), reference, converged, tol)
+    outcome = {"nit": len(history), "success": success, "message": message}
+    return OptimizeResult(x=descent.params, fun=fun, history=history.as_array(), **outcome)
+
+
+def read_examples(params: Any, X: Any, y: Any) -> tuple[Array, Array, Array]:
+    """Return the three as finite float64 arrays whose shapes agree."""
+    if sp.issparse(X) or sp.issparse(y):
+        raise TypeError("example_loss reads dense rows. Convert sparse data with toarray().")
+    if y is None:
+        raise ValueError("y is None. For a loss without targets, pass np.zeros(len(X)).")
+    if np.ndim(params) != 1 or not np.size(params):
+        raise ValueError(
+            f"params must be a 1-D array of starting values; got shape {np.shape(params)}."
+        )
+    params, X, y = read_numbers(params, "params"), read_numbers(X, "X"), read_numbers(y, "y")
+    if len(X) != len(y) or not (X.size and y.size):
+        raise ValueError(
+            f"X and y need the same number of rows, and at least one; got {X.shape} and {y.shape}."
+        )
+    return params, X, y
+
+
+def span_of(rows: Array) -> Span:
+    return lambda start, stop: rows[start:stop]
+
+
+def _orders(n_rows: int, width: int, generator: np.random.Generator) -> Iterator[Span]:
+    """Yield a random order for each epoch.
+
+    On a middling table a new permutation costs as much as a small model's epoch. So the
+    last one is cut at random and split into hands, which are shuffled and read across.
+    Each order is still uniform, and every row gets new neighbours.
+    """
+    while n_rows not in _DEALT_ROWS:
+        yield Shuffle(n_rows, width, generator).rows
+    order, n_hands = generator.permutation(n_rows), n_rows // _HAND
+    while True:
+        yield span_of(order)
+        order = np.roll(order, generator.integers(n_rows))
+        dealt = order[: n_hands * _HAND]
+        hands = dealt.reshape(n_hands, _HAND).take(generator.permutation(n_hands), axis=0)
+        dealt.reshape(_HAND, n_hands)[:] = hands.T
+
+
+def _schedule(learning_rate: str | Schedule, eta0: float, power_t: float | None) -> Schedule:
+    if callable(learning_rate):
+        return learning_rate
+    if learning_rate == "invscaling":
+        return InverseScaling(eta0) if power_t is None else InverseScaling(eta0, power_t)
+    return Constant(eta0)
+
+
+@dataclass
+class _Pace:
+    """A schedule, and what happens to it at a plateau."""
+
+    schedule: Schedule
+    adaptive: bool
+    tol: float | None
+    patience: int
+    plateau: Plateau
+    slowdown: float = 1.0
+
+    def rates(self, start: int, stop: int) -> Array:
+        return rates_between(self.schedule, start, stop) / self.slowdown
+
+    def review(self, objective: float, rate: float) -> bool:
+        """Return whether the run has converged."""
+        if not self.plateau.reached(objective, (self.tol or 0) * abs(objective), self.patience):
+            return False
+        if self.adaptive and rate > _SLOWEST_RATE:
+            self.slowdown *= _SLOWDOWN
+            return False
+        return self.tol is not None
+
+
+def reference_loss(descent: ExampleDescent, rows: Array) -> float:
+    """Return the size of the loss around the start, which may itself be a perfect fit."""
+    start = descent.params
+    at_start = descent.mean_loss(start, rows)
+    if not np.isfinite(at_start):
+        raise ValueError(
+            f"example_loss is {at_start} at the starting params. Start where it is finite."
+        )
+    nearby = descent.mean_loss(1.1 * start + np.copysign(0.1, start), rows)
+    return max(abs(at_start), abs(nearby) if np.isfinite(nearby) else 0.0)
+
+
+def check_finite(objective: float, params: Array) -> None:
+    if not (np.isfinite(objective) and np.isfinite(params).all()):
+        raise _diverged("is no longer finite")
+
+
+def check_growth(loss: float, reference: float) -> None:
+    if loss > _BLOW_UP * reference > 0:
+        raise _diverged(f"grew to {loss:.3g}, from about {reference:.3g}")
+
+
+def _verdict(loss: float, reference: float, converged: bool, tol: float | None) -> tuple[bool, str]:
+    check_growth(loss, reference)
+    if loss > 2 * reference:
+        return False, "The loss ended above its start. Lower the rate, or check the gradient."
+    if converged:
+        return True, "The objective stopped falling."
+    if tol is None:
+        return True, "Ran max_iter epochs, as tol is None."
+    return False, "Reached max_iter before the objective settled. Raise max_iter or tol."
+
+
+def _diverged(symptom: str) -> DivergenceError:
+    return DivergenceError(
+        f"The descent diverged: the loss {symptom}. Lower the learning rate, scale the "
+        "data so that the parameters are near 1, and check the gradient in example_loss."
+    )

@@ -1,0 +1,314 @@
+"""The learning-rate range test: a sweep of rising rates, then short fits to choose one."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from sklearn.utils.extmath import row_norms
+
+from fastsgd.base import BaseSGD
+from fastsgd.compilation import Array
+from fastsgd.kernels.descent import Rule
+from fastsgd.kernels.epochs import Progress, run_epoch
+from fastsgd.kernels.matrices import as_matrix, entries_per_row
+from fastsgd.losses import Loss, get_loss
+from fastsgd.solvers.problem import Block
+from fastsgd.solvers.scheduled import ScheduledOptions
+from fastsgd.training.inputs import is_dask, read_block
+from fastsgd.training.settings import CONSTRAINTS, Settings, check_parameter, draw_seed
+from fastsgd.training.sources import MemorySource
+
+__all__ = ["RangeTestResult", "lr_range_test"]
+
+# The sweep: the rise from one rate to the next, the rows at each rate, and the most rates.
+_RISE, _STAGE_ROWS, _MAX_STAGES = 10**0.2, 128, 200
+_UNMOVED = 1e-3  # It starts at a rate that changes the objective by less than this share,
+_DIVERGED = 4.0  # and ends at this many times the first objective.
+# A large table is sampled thinly, so that the test costs less than two of its epochs.
+# A smaller one can afford a sample that also steadies heavy tails.
+_LARGE_TABLE, _THIN_ROWS, _AMPLE_ROWS, _AMPLE_ENTRIES = 1 << 19, 1 << 12, 1 << 16, 1 << 21
+_FEWEST_BATCHES, _MAX_REPEATS, _MAX_OCTAVES = 8, 32, 60
+_HEAVY_SHARE = 32  # At most one update in this many is given to the largest rows.
+# Near the best is within both shares: of its objective, and of its gain on the zero model.
+_SLACK, _GAIN_FORGONE = 0.03, 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class RangeTestResult:
+    """What `lr_range_test` found.
+
+    Attributes
+    ----------
+    rates : ndarray
+        The rates of the sweep, rising geometrically.
+    losses : ndarray
+        The objective on fixed rows after the updates at each rate. All are finite.
+    steepest : float
+        The rate at which the objective fell fastest against ``log(rate)``.
+    diverges_at : float
+        The rate at which the sweep blew up; infinity if it never did.
+    suggestion : float
+        The ``eta0`` to use with ``learning_rate="constant"``.
+    """
+
+    rates: Array
+    losses: Array
+    steepest: float
+    diverges_at: float
+    suggestion: float
+
+
+def lr_range_test(
+    estimator: Any,
+    X: Any,
+    y: Any,
+    *,
+    sample_weight: Any = None,
+    epochs: int = 5,
+    random_state: Any = None,
+) -> RangeTestResult:
+    """Find a constant learning rate for an estimator on X as given.
+
+    One descent runs at the rates ``rates[0] * 10^(k / 5)`` until it diverges
+    (Smith, 2017). Then short fits from zero try rates below that point, and the
+    lowest whose objective is within 3% of the best is suggested.
+
+    Parameters
+    ----------
+    estimator : SGDRegressor or SGDClassifier
+        Its loss, penalty, batch size, optimizer and averaging are used, and its
+        schedule is not. It is neither fitted nor changed.
+    X : array, data frame or sparse matrix of shape (n_samples, n_features)
+    y : array of shape (n_samples,) or (n_samples, n_outputs)
+    sample_weight : array of shape (n_samples,), default=None
+    epochs : int, default=5
+        The length of the fit that the rate should suit.
+    random_state : int, RandomState, Generator or None, default=None
+        None takes a copy of the estimator's.
+
+    Returns
+    -------
+    RangeTestResult
+        With ``rates``, ``losses``, ``steepest``, ``diverges_at`` and ``suggestion``.
+
+    Raises
+    ------
+    ValueError
+        For bad input, or if no rate lowers the objective.
+    """
+    if not isinstance(estimator, BaseSGD):
+        raise TypeError(
+            f"lr_range_test needs a fastsgd.SGDRegressor or SGDClassifier; got {estimator!r}. "
+            "For a pipeline, pass its last step and the transformed X."
+        )
+    if is_dask(X):
+        raise TypeError("lr_range_test takes rows in memory. Give it a computed sample of X and y.")
+    check_parameter("lr_range_test", "epochs", epochs, CONSTRAINTS["max_iter"])
+    if random_state is None:
+        random_state = copy.deepcopy(estimator.random_state)
+    check_parameter("lr_range_test", "random_state", random_state)
+    with np.errstate(all="ignore"):  # Diverging is part of the test.
+        bench = _Bench(estimator, X, y, sample_weight, draw_seed(random_state))
+        rates, losses, diverges_at = _sweep(bench)
+        # Without divergence, the sweep went far beyond the rates that did anything.
+        top = diverges_at if diverges_at < math.inf else 100 * rates[np.argmin(losses)]
+        suggestion = _confirm(bench, top, int(epochs))
+    falls = np.convolve(-np.gradient(losses), [1, 2, 1])[1:-1]
+    steepest = float(rates[np.argmax(falls[: np.argmin(losses) + 1])])
+    return RangeTestResult(rates, losses, steepest, diverges_at, suggestion)
+
+
+class _Bench:
+    """Trains the estimator's models on chosen rows, and scores them on fixed ones.
+
+    A few very large rows can set the limit on the rate, and a sample would miss
+    them. So they are found first, and are in every short epoch and every score.
+    """
+
+    def __init__(self, estimator: Any, X: Any, y: Any, sample_weight: Any, seed: int) -> None:
+        estimator = copy.copy(estimator)
+        if estimator.learning_rate not in ("pa1", "pa2"):  # These are update rules too.
+            estimator.learning_rate = "constant"
+        settings = Settings.of(estimator, seed)
+        assert isinstance(settings.options, ScheduledOptions)
+        self._problem, options = settings.problem, settings.options
+        # The perceptron loss is least for the zero model, so it cannot rank rates.
+        self._judge = get_loss("hinge") if estimator.loss == "perceptron" else self._problem.loss
+        self._generator, self._shuffle = np.random.default_rng(seed), options.shuffle
+
+        block = read_block(X, y, sample_weight, estimator._read_targets)
+        if block.is_weightless:
+            raise ValueError("Sample weights must contain at least one non-zero number.")
+        targets = estimator._learn_targets(MemorySource(block))
+        loss = self._problem.loss
+        self._outputs = [targets.select(block, k, loss) for k in range(targets.n_outputs)]
+        self.n_rows, weights = len(block.y), self._outputs[0].weights
+        if self._outputs[0].is_weightless:
+            raise ValueError("class_weight leaves no row with a positive weight. Raise it.")
+
+        size = self.n_rows if options.full_batch else min(options.rule.batch_size, self.n_rows)
+        self._rule = options.rule._replace(
+            batch_size=size,
+            average_from=(options.average_after - 1) // size if options.average_after else -1,
+            weight_scale=1 / weights.mean() if len(weights) else 1.0,
+        )
+        self.stage_rows = min(max(_STAGE_ROWS // size, 1) * size, self.n_rows)
+        ample = min(int(_AMPLE_ENTRIES / max(entries_per_row(block.X), 1)), _AMPLE_ROWS)
+        self.budget = max(ample, _THIN_ROWS) if self.n_rows < _LARGE_TABLE else _THIN_ROWS
+        self.epoch_rows = min(max(self.budget // size, _FEWEST_BATCHES) * size, self.n_rows)
+        self._find_heavy_rows(block, weights)
+        self._scored = self._fix_rows(weights)
+        self.start = [Progress(np.zeros(block.X.shape[1] + 1))] * len(self._outputs)
+        self.first_score = self.score(self.start)
+        if not math.isfinite(self.first_score):
+            raise ValueError("The loss of the zero model is not finite. Scale y down.")
+
+    def _find_heavy_rows(self, block: Block, weights: Array) -> None:
+        sizes = row_norms(block.X, squared=True)
+        if not np.isfinite(sizes.max()):
+            block.refuse_non_finite()
+            raise ValueError("X holds values whose squares overflow. Standardise its columns.")
+        if len(weights):
+            sizes = (sizes + self._problem.fit_intercept) * (weights * self._rule.weight_scale)
+        self.largest_size = float(sizes.max()) + self._problem.fit_intercept or 1.0
+        heavy = np.flatnonzero(sizes > 4 * sizes.mean(dtype=np.float64))
+        count = max(self.epoch_rows // self._rule.batch_size // _HEAVY_SHARE, 1)
+        if len(heavy) > count:
+            heavy = heavy[np.argpartition(sizes[heavy], -count)[-count:]]
+        self._heavy = heavy
+
+    def _fix_rows(self, weights: Array) -> list[Block]:
+        """Copy the rows to score, weighted so that they stand for the whole table."""
+        pool = np.flatnonzero(weights) if len(weights) else None
+        n_pool = self.n_rows if pool is None else len(pool)
+        rows = self._generator.choice(n_pool, min(n_pool, self.budget), replace=False)
+        rows = np.setdiff1d(rows if pool is None else pool[rows], self._heavy)
+        stands_for = (n_pool - len(self._heavy)) / max(len(rows), 1)
+        shares = np.repeat([stands_for, 1.0], [len(rows), len(self._heavy)])
+        rows = np.concatenate([rows, self._heavy])
+        shares = shares * weights[rows] if len(weights) else shares
+        X, shares = as_matrix(self._outputs[0].X[rows]), shares / shares.sum()
+        return [replace(block, X=X, y=block.y[rows], weights=shares) for block in self._outputs]
+
+    def draw(self, count: int) -> Array:
+        """Return random rows."""
+        return self._generator.choice(self.n_rows, count, replace=False)
+
+    def draw_epoch(self) -> Array:
+        """Return the order of a short epoch, which on a small table is a whole one."""
+        rows = self.draw(self.epoch_rows)
+        if self.epoch_rows < self.n_rows:
+            rows[self._generator.choice(len(rows), len(self._heavy), replace=False)] = self._heavy
+        return rows if self._shuffle else np.sort(rows)
+
+    def train(self, runs: Sequence[Progress], rows: Array, rate: float) -> list[Progress]:
+        loss, rule = self._problem.loss, self._rule
+        pairs = zip(self._outputs, runs, strict=True)
+        return [_visit(block, run, loss, rule, rows, rate)[0] for block, run in pairs]
+
+    def fit(self, orders: Sequence[Array], rate: float) -> float:
+        """Return the objective after an epoch in each order, from zero."""
+        runs = self.start
+        for rows in orders:
+            runs = self.train(runs, rows, rate)
+        return self.score(runs)
+
+    def score(self, runs: Sequence[Progress]) -> float:
+        """Return the objective, summed over the outputs; infinity after a blow-up."""
+        total, rows = 0.0, np.arange(len(self._scored[0].y))
+        for block, run in zip(self._scored, runs, strict=True):
+            model = run.model if run.average is None else run.average
+            total += _visit(block, Progress(model), self._judge, Rule(), rows, 0.0)[1]
+            total += self._problem.penalty(model)
+        return total if math.isfinite(total) else math.inf
+
+
+def _visit(
+    block: Block, run: Progress, loss: Loss, rule: Rule, rows: Array, rate: float
+) -> tuple[Progress, float, float]:
+    data, rates = (block.X, block.y, block.weights), np.array([rate])
+    return run_epoch(
+        *data, run, loss.compiled, rule, lambda a, b: rows[a:b], len(rows), lambda *_: rates, 1
+    )
+
+
+def _sweep(bench: _Bench) -> tuple[Array, Array, float]:
+    """Return the rates, the objective after each, and the rate that diverged."""
+    first = bench.first_score
+    # The scale of the rate depends on the loss, the optimizer and the units, so feel for it.
+    rate, rows = 0.01 / bench.largest_size, bench.draw(bench.stage_rows)
+    for _ in range(_MAX_STAGES):
+        if abs(bench.fit([rows], rate) - first) <= _UNMOVED * abs(first):
+            break
+        rate /= 10
+
+    runs, rates, losses = bench.start, [rate / _RISE], [first]
+    for _ in range(_MAX_STAGES):
+        runs = bench.train(runs, bench.draw(bench.stage_rows), rate)
+        loss = bench.score(runs)
+        if loss < math.inf:
+            rates.append(rate)
+            losses.append(loss)
+        if loss - first > (_DIVERGED - 1) * max(abs(first), first - min(losses)):
+            break
+        rate *= _RISE
+    else:
+        rate = math.inf
+    if len(rates) < 3:
+        raise _nothing_to_learn()
+    return np.array(rates[1:]), np.array(losses[1:]), rate
+
+
+def _confirm(bench: _Bench, top: float, epochs: int) -> float:
+    """Return the lowest rate whose short fits end near the best.
+
+    The bottom of the valley is flat and noisy, so the best rate itself changes
+    with the seed. Its low edge does not, and is the safe side for a longer fit.
+    """
+    repeats = min(max(bench.budget // bench.epoch_rows, 1), _MAX_REPEATS)
+    fits = [[bench.draw_epoch() for _ in range(epochs)] for _ in range(repeats)]
+    first, scores = bench.first_score, dict[float, float]()
+
+    def attempt(octave: float) -> float:
+        """Score the rate ``top * 2^octave`` by its median fit."""
+        if octave not in scores:
+            ends = sorted(bench.fit(orders, top * 2**octave) for orders in fits)
+            scores[octave] = ends[repeats // 2]
+        return scores[octave]
+
+    def bar() -> float:
+        best = min(scores.values())
+        slack = min(_SLACK * abs(best), _GAIN_FORGONE * (first - best))
+        return best + slack if best < first else -math.inf
+
+    def good() -> list[float]:
+        return sorted(octave for octave, score in scores.items() if score <= bar())
+
+    previous, rises = math.inf, 0
+    for octave in range(0, -_MAX_OCTAVES, -2):
+        score = attempt(octave)
+        rises = rises + 1 if max(previous, bar()) < score < first else 0
+        if rises == 2:
+            break
+        previous = score
+    if not good():
+        raise _nothing_to_learn()
+    for octave in range(0, _MAX_OCTAVES, 2):  # A noisy sweep can stop below the best rate.
+        if scores[octave] > bar() or attempt(octave + 2) >= scores[octave]:
+            break
+    for step in (1, 0.5, 0.25):
+        edge, *others = good()
+        attempt(edge - step)
+        if not others:  # A narrow valley: its bottom may lie on either side.
+            attempt(edge + step)
+    return float(top * 2 ** good()[0])
+
+
+def _nothing_to_learn() -> ValueError:
+    return ValueError(
+        "No learning rate lowered the objective below that of the zero model, so there is none to "
+        "suggest. Check that y depends on X, lower alpha, or standardise the columns of X."
+    )
