@@ -15,7 +15,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastsgd.compilation import Array
-from fastsgd.solvers.automatic import AutomaticOptions, AutomaticSolver
+from fastsgd.solvers.automatic import automatic_solver
+from fastsgd.solvers.ground import AutomaticOptions
 from fastsgd.solvers.online import OnlineSolver
 from fastsgd.solvers.problem import Block, Solver, Source
 from fastsgd.solvers.scheduled import ScheduledSolver
@@ -36,10 +37,13 @@ class BaseSGD(callbacks.CallbackSupportMixin, BaseEstimator):
     """A linear model for each output. Subclasses say what the outputs are."""
 
     _read_targets: Callable[[Any], Array]
+    coef_: Any
+    intercept_: Array
+    n_features_in_: int
 
     def _keep_parameters(self, arguments: dict[str, Any]) -> None:
         """Store a constructor's arguments unchanged, as scikit-learn requires."""
-        vars(self).update({name: value for name, value in arguments.items() if name != "self"})
+        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
 
     def _learn_targets(self, source: Source) -> Any:
         """Return the `Values` or `Labels` of a whole source."""
@@ -125,7 +129,7 @@ class BaseSGD(callbacks.CallbackSupportMixin, BaseEstimator):
         """
         with self._transaction():
             settings = Settings.of(self)
-            vars(self).pop("n_features_in_", None)
+            self.__dict__.pop("n_features_in_", None)
 
             def read(X: Any, y: Any, sample_weight: Any = None) -> Block:
                 first = not hasattr(self, "n_features_in_")
@@ -153,7 +157,7 @@ class BaseSGD(callbacks.CallbackSupportMixin, BaseEstimator):
             intercept = self.intercept_ if intercept is None else intercept
         starts = read_start(coef, intercept, targets.n_outputs, self.n_features_in_)
         problem, options = settings.problem, settings.options
-        solver: Any = AutomaticSolver if isinstance(options, AutomaticOptions) else ScheduledSolver
+        solver: Any = automatic_solver if isinstance(options, AutomaticOptions) else ScheduledSolver
 
         with History(self.max_iter, self.verbose) as history:
             outputs = (
@@ -270,7 +274,7 @@ class BaseSGD(callbacks.CallbackSupportMixin, BaseEstimator):
         self, solvers: Sequence[Solver], history: History, seed: int, rows_before: float
     ) -> None:
         states = [solver.conclude() for solver in solvers]
-        vars(self).update(self._parameters(models_of(solvers)))
+        self.__dict__.update(self._parameters(models_of(solvers)))
         self.history_, self.n_iter_ = history.as_array(), len(history)
         self.converged_ = all(solver.converged for solver in solvers)
         self.t_ = 1.0 + rows_before + self.n_iter_ * solvers[0].n_rows

@@ -85,6 +85,11 @@ class Loss:
         return True
 
     @property
+    def _piecewise(self) -> bool:
+        """Whether the curvature may jump."""
+        return True
+
+    @property
     def _bounded_slope(self) -> bool:
         return False
 
@@ -267,6 +272,10 @@ class _BuiltIn(Loss):
     def _kinked(self) -> bool:
         kinked = (_absolute_error, _quantile, _huber, _epsilon_insensitive, _hinge)
         return self.value.formula in kinked
+
+    @property
+    def _piecewise(self) -> bool:
+        return self.value.formula not in (_squared_error, _log_loss, _tweedie)
 
     @property
     def _bounded_slope(self) -> bool:

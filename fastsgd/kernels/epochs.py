@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -38,7 +39,7 @@ class Progress:
             parts = [(getattr(run, name), w) for run, w in zip(branches, weights, strict=True)]
             parts = [(part, weight) for part, weight in parts if part is not None and weight]
             total = sum(weight for _, weight in parts)
-            return sum(part * (weight / total) for part, weight in parts) if parts else None
+            return reduce(np.add, (part * (w / total) for part, w in parts)) if parts else None
 
         model = mean("model", shares)
         assert model is not None
@@ -117,7 +118,7 @@ def _run_slice(
     if rule.batch_size > 1 or rule.passive_aggressive or any(part is not None for part in extras):
         batch = padded_zeros(1, d + 1)[0], np.empty(d, np.int64)
 
-    sums = descend(
+    loss_sum, weight_sum = descend(
         as_rows(X), y, weights, order, rates, loss, rule, steps.start, d, model, batch, *extras
     )
 
@@ -130,4 +131,4 @@ def _run_slice(
             earlier = 0.0 if average is None else start.n_averaged * average
             average = (earlier + iterate_sum) / n_averaged
     end = Progress(model[: d + 1], start.steps + len(steps), paid, moments, average, n_averaged)
-    return end, *sums
+    return end, loss_sum, weight_sum

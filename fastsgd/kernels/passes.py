@@ -10,7 +10,15 @@ from typing import NamedTuple, TypeAlias
 from fastsgd.compilation import Array, Kernel, Output, helper
 from fastsgd.kernels.lanes import prefetch
 from fastsgd.kernels.loss_calls import loss_terms, smoothed_terms
-from fastsgd.kernels.rows import Rows, add_moments, add_row, dot, lookahead, squared_norm
+from fastsgd.kernels.rows import (
+    Rows,
+    add_moments,
+    add_row,
+    add_scaled_row,
+    dot,
+    lookahead,
+    squared_norm,
+)
 from fastsgd.losses import SQUARED_ADDRESS, CompiledLoss, Terms
 
 Table: TypeAlias = tuple[Rows, Array, Array, Array, Array]  # X, y, weights, offsets, centre
@@ -132,3 +140,44 @@ def describe_rows(
         described[0, position] = slope
         described[1, position] = weight * (curvature + reading.floor)
         described[2, position] = length if math.isfinite(length) else 0.0
+
+
+@Kernel
+def dual_pass(
+    table: Table,
+    rows: Array,
+    d: int,
+    model: Output,
+    loss: CompiledLoss,
+    reading: Reading,
+    reach: Array,
+    projections: Array,
+    gains: Array,
+    along: Output,
+    state: Output,
+) -> None:
+    """For each row: renew its slope u by an implicit step; w <- w - s * (change of u) * M^-1 x.
+
+    M^-1 is diag(reach) + B diag(gains) B', and w is ``model + B @ along``. ``state``
+    holds each row's u, the conjugate of its loss at u, and x' M^-1 x.
+    """
+    X, y, weights, _, centre = table
+    ahead, last = lookahead(X), len(rows) - 1
+    for position, row in enumerate(rows):
+        weight = reading.weight_scale * (weights[row] if len(weights) else 1.0)
+        if weight == 0:
+            continue
+        margin = dot(X, row, model, centre, rows[min(position + ahead, last)]) + model[d]
+        for k in range(len(along)):
+            margin += projections[row, k] * along[k]
+        old, width = state[0, row], weight * state[2, row]
+        without_row = margin + width * old
+        value, slope, _ = smoothed_terms(loss, y[row], without_row, width)
+        state[0, row] = slope
+        state[1, row] = slope * (without_row - width * slope / 2) - value
+        if slope != old:
+            change = weight * (old - slope)
+            add_scaled_row(X, row, change, reach, model, centre)
+            model[d] += change * reach[d]
+            for k in range(len(along)):
+                along[k] += change * gains[k] * projections[row, k]

@@ -97,6 +97,22 @@ def _sparse_add_row(
             vector[indices[k]] += factor * data[k]
 
 
+def _dense_add_scaled_row(
+    X: Rows, row: int, factor: float, scales: Array, vector: Array, centre: Array | None
+) -> None:
+    for j in range(0, X.shape[1], WIDTH):
+        lanes = _lanes_at(X, row, j, min(WIDTH, X.shape[1] - j), centre)
+        store(vector, j, load(vector, j) + splat(factor) * load(scales, j) * lanes)
+
+
+def _sparse_add_scaled_row(
+    X: Rows, row: int, factor: float, scales: Array, vector: Array, centre: Array | None
+) -> None:
+    data, indices, _ = X
+    for k in _entries(X, row):
+        vector[indices[k]] += factor * scales[indices[k]] * data[k]
+
+
 def _dense_add_moments(
     X: Rows, row: int, weight: float, first: Array, second: Array, centre: Array | None
 ) -> None:
@@ -167,6 +183,8 @@ def _sparse_lookahead(X: Rows) -> int:
 dot = _by_layout(_dense_dot, _sparse_dot)
 # vector += factor * x
 add_row = _by_layout(_dense_add_row, _sparse_add_row)
+# vector += factor * scales * x
+add_scaled_row = _by_layout(_dense_add_scaled_row, _sparse_add_scaled_row)
 # first += weight * x; second += weight * x^2
 add_moments = _by_layout(_dense_add_moments, _sparse_add_moments)
 # sum(metric * x^2)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,7 +60,7 @@ def measure_block(
         totals = anchor.run(measure, block, rows, with_moments, sums)
         return np.concatenate([totals, *sums[: 3 if with_moments else 1, :length]])
 
-    return sum(in_slices(block, rows, run))
+    return reduce(np.add, in_slices(block, rows, run))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.linalg import cho_solve
 
 from fastsgd.compilation import Array
 from fastsgd.kernels import online_diagonal as diagonal
@@ -140,8 +141,8 @@ class _Newton:
         if problem.l1 and rows[newton.GAUGE, ROWS]:
             # The state leaves out the L1 term, so put it where that term leads back to this model.
             force = np.append(rows[newton.GAUGE, WEIGHT] * problem.l1 * np.sign(model[:d]), 0.0)
-            hessian, scale = _Newton._standardised_hessian(rows, d)
-            step = np.linalg.solve(hessian + 1e-12 * np.eye(d + 1), force * scale) * scale
+            root, scale = _Newton._root(rows, d)
+            step = cho_solve((root, False), force * scale) * scale
             rows[newton.MODEL, : d + 1] += step
 
     @staticmethod
@@ -149,13 +150,13 @@ class _Newton:
         return newton.online_newton(*given, rule, state["newton"], model)
 
     @staticmethod
-    def _standardised_hessian(rows: Array, d: int) -> tuple[Array, Array]:
+    def _root(rows: Array, d: int) -> tuple[Array, Array]:
+        """Return a root of the curvature matrix in standardised columns, and their scales."""
+        pivots = rows[newton.PIVOTS, : d + 1]
         factor = rows[newton.FACTOR :, : d + 1] + np.eye(d + 1)
-        hessian = (factor.T * rows[newton.PIVOTS, : d + 1]) @ factor
-        empty = np.diag(hessian) < 1e-300
-        hessian += np.diag(empty * 1.0)
-        scale = np.diag(hessian) ** -0.5
-        return hessian * scale * scale[:, None], scale
+        root = factor * np.sqrt(np.where(pivots > 0, pivots, 1.0))[:, None]
+        scale = 1 / np.linalg.norm(root, axis=0)
+        return root * scale, scale
 
     @staticmethod
     def finish(state: State, problem: Problem, model: Array) -> None:
@@ -163,10 +164,12 @@ class _Newton:
         rows, d = state["newton"], len(model) - 1
         if not problem.l1:
             return
-        hessian, scale = _Newton._standardised_hessian(rows, d)
+        root, scale = _Newton._root(rows, d)
         thresholds = np.append(rows[newton.GAUGE, WEIGHT] * problem.l1 * scale[:d], 0.0)
         centre = rows[newton.MODEL, : d + 1] / scale
-        model[:] = MetricProx(hessian, np.zeros(d + 1))(centre, np.zeros(d + 1), thresholds) * scale
+        model[:] = (
+            MetricProx(root, True, np.zeros(d + 1))(centre, np.zeros(d + 1), thresholds) * scale
+        )
         model[d] -= rows[newton.ORIGIN, :d] @ model[:d]
 
 

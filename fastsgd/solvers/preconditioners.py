@@ -17,6 +17,8 @@ from fastsgd.solvers.objective import Curvature
 
 # A Gram matrix of standardised columns knows eigenvalues below this only roughly.
 _WEAK = 1e-9
+# Below this, even the data cannot tell a direction from rounding.
+_NULL = 1e-21
 
 
 class Preconditioner:
@@ -78,37 +80,40 @@ class ColumnBlock(Preconditioner):
         empty = self._scale == 0
         self._scale[empty] = 1.0
         self._ridge = np.where(empty, 1.0, l2 * self._scale**2)
-        self._metric = gram * self._scale * self._scale[:, None] + np.diag(self._ridge)
-        self._root = _inverse_root(self._metric)
-        if self._root is None:
+        metric = gram * self._scale * self._scale[:, None]
+        metric[np.diag_indices_from(metric)] += self._ridge
+        roots = _cholesky_roots(metric)
+        self._nearly_singular = roots is None
+        if roots is None:
             relative_offsets = offsets * self._scale * np.sqrt(curvature.total)
-            self._root = self._careful_inverse_root(relative_offsets, remeasure)
-        self._root *= self._scale
+            roots = self._careful_roots(metric, relative_offsets, remeasure)
+        # R and S with R' R = the standardised P, and S' S = P^-1.
+        self._root, self._inverse_root = roots[0], roots[1] * self._scale
         self.cost = 2 * gram.size
 
-    def _careful_inverse_root(
-        self, relative_offsets: Array, remeasure: Callable[[Array], Array]
-    ) -> Array:
+    def _careful_roots(
+        self, metric: Array, relative_offsets: Array, remeasure: Callable[[Array], Array]
+    ) -> tuple[Array, Array]:
         """Measure the weak directions again on the data, and leave out those that hold nothing."""
-        values, vectors = np.linalg.eigh(self._metric)
+        values, vectors = np.linalg.eigh(metric)
+        rounding = np.zeros(len(values))
         weak = vectors[:, values < _WEAK]
         if weak.size:
             hessian = remeasure(weak * self._scale[:, None]) + (weak.T * self._ridge) @ weak
             values[: weak.shape[1]], rotation = np.linalg.eigh(hessian)
             weak = vectors[:, : weak.shape[1]] = weak @ rotation
-            rounding = 1e-21 + 1e-26 * relative_offsets**2 @ weak**2
-            rounding += 1e-15 * values[weak.shape[1] - 1]
-            values[np.flatnonzero(values[: weak.shape[1]] < rounding)] = np.inf
-        return vectors.T / np.sqrt(values)[:, None]
+            rounding[: weak.shape[1]] = _NULL + 1e-26 * relative_offsets**2 @ weak**2
+        roots = np.sqrt(np.maximum(values, rounding))[:, None]
+        return vectors.T * roots, vectors.T * (values > rounding)[:, None] / roots
 
     def _solve(self, gradient: Array) -> Array:
         move = gradient * self.inverse_diagonal
-        move[self.head] = (self._root @ gradient[self.head]) @ self._root
+        move[self.head] = (self._inverse_root @ gradient[self.head]) @ self._inverse_root
         return move
 
     @cached_property
     def _head_prox(self) -> MetricProx:
-        return MetricProx(self._metric)
+        return MetricProx(self._root, self._nearly_singular)
 
     def _prox(self, coef: Array, gradient: Array, l1: float) -> Array:
         steps, scale = self.inverse_diagonal, self._scale
@@ -118,13 +123,13 @@ class ColumnBlock(Preconditioner):
         return target
 
 
-def _inverse_root(matrix: Array) -> Array | None:
-    """Return R with R' R = matrix^-1, or None if the matrix has weak directions."""
+def _cholesky_roots(matrix: Array) -> tuple[Array, Array] | None:
+    """Return roots of the matrix and of its inverse, or None if the matrix has weak directions."""
     factor, failed = lapack.dpotrf(matrix, lower=True, clean=True)
     if failed:
         return None
-    root = lapack.dtrtri(factor, lower=True, overwrite_c=True)[0]
-    return root if np.einsum("ij,ij", root, root) < 1 / _WEAK else None
+    inverse = lapack.dtrtri(factor, lower=True)[0]
+    return (factor.T, inverse) if np.einsum("ij,ij", inverse, inverse) < 1 / _WEAK else None
 
 
 class RowSample(Preconditioner):

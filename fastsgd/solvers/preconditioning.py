@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import scipy.sparse as sp
 
-from fastsgd.compilation import Array
+from fastsgd.solvers.ground import Ground
 from fastsgd.solvers.objective import Objective, Point
 from fastsgd.solvers.preconditioners import (
     ColumnBlock,
@@ -15,10 +15,11 @@ from fastsgd.solvers.preconditioners import (
     inverse_or_zero,
     row_products,
 )
-from fastsgd.solvers.problem import Summary
 from fastsgd.solvers.sampling import Sampling, sample_gram, sample_rows
 
 FULL_LIMIT = 2048  # Up to this many columns, P is a full matrix.
+# A somewhat wider table gets one too, once the cheaper kinds have failed it for this many rounds.
+_LAST_RESORT_LIMIT, _FAILURES_BEFORE_FULL = 4096, 30
 _SPARSE_HEAD = 512
 _ROWS_PER_COLUMN = 6
 _SAMPLE_ENTRIES = 1 << 19  # A sample this small costs next to nothing.
@@ -32,38 +33,54 @@ _TALL_BLINDNESS = 1e3
 class Preconditioning:
     """Builds preconditioners, and remembers how large a sample this table has needed."""
 
-    def __init__(self, summary: Summary, centre: Array, sparse: bool, seed: int) -> None:
-        self._n_rows, self._centre, self._sparse = summary.n_rows, centre, sparse
+    def __init__(self, ground: Ground, seed: int) -> None:
+        summary, d = ground.summary, len(ground.centre)
+        self._n_rows, self._centre, self._sparse = summary.n_rows, ground.centre, ground.sparse
         self._row_entries = max(summary.n_entries / summary.n_rows, 1.0)
         self._seed, self._n_built = seed, 0
         self._growth, self._look_at_all = 1.0, False
         self._by_rows: bool | None = None
+        self._n_failures = 0
+        # Few rows span a space that is cheaper to work in than that of the columns.
+        few_rows = d > max(4 * self._n_rows, _NARROW) and ground.problem.l2 > 0
+        self.is_full = d <= (_NARROW if few_rows else FULL_LIMIT)
+        self._has_l1 = ground.problem.l1 > 0
 
-    def enlarge(self, factor: float) -> None:
-        self._growth *= factor
-        self._look_at_all = True
+    @property
+    def follows_support(self) -> bool:
+        return self._has_l1 and not self.is_full
+
+    def enlarge(self, factor: float) -> bool:
+        """Note a round that P failed. Return whether the next P will be a better one."""
+        self._n_failures += 1
+        if self.is_full:
+            self._growth *= factor
+            self._look_at_all = True
+        elif self._n_failures >= _FAILURES_BEFORE_FULL and len(self._centre) <= _LAST_RESORT_LIMIT:
+            self.is_full = True
+        return self.is_full
 
     def build(self, objective: Objective, point: Point) -> Preconditioner:
         self._n_built += 1
         variance, problem = point.curvature.variance, objective.problem
         anchor, seeds = objective.anchor(point.model), (self._seed, self._n_built)
         sampling = Sampling(anchor, point.curvature, slice(None), 1.0, np.inf, seeds)
-        n_features = len(variance)
-        if n_features <= FULL_LIMIT:
+        if self.is_full:
             return self._column_block(objective, sampling)
         if problem.l1:
             return self._working_set(objective, point, sampling)
 
-        ranked = np.argpartition(-variance, _SPARSE_HEAD)
-        tail_blindness = 1 + variance[ranked[_SPARSE_HEAD]] / max(problem.l2, 1e-300)
-        wide = problem.l2 > 0 and np.count_nonzero(variance) > self._n_rows / 2
+        head_size = min(_SPARSE_HEAD, len(variance) - 1)
+        ranked = np.argpartition(-variance, head_size)
+        tail_blindness = 1 + variance[ranked[head_size]] / max(problem.l2, 1e-300)
+        wide = problem.l2 > 0 and np.count_nonzero(variance) > self._n_rows
         if self._by_rows is None:
             few_rows = self._n_rows <= self._row_budget
             slow_null_space = wide and tail_blindness > _TALL_BLINDNESS
             self._by_rows = not self._sparse or few_rows or slow_null_space
         if self._by_rows:
             return self._row_sample(objective, sampling, wide)
-        head = np.sort(ranked[:_SPARSE_HEAD])
+        head = np.sort(ranked[:head_size])
         block = self._column_block(objective, replace(sampling, columns=head))
         block.exact, block.blindness = False, min(tail_blindness, _TALL_BLINDNESS)
         return block
@@ -95,7 +112,7 @@ class Preconditioning:
         spread = np.sqrt(curvature.variance + problem.l2)
         slopes = point.gradient[:-1] - point.gradient[-1] * curvature.mean
         pull = np.where(coef == 0, (np.abs(slopes) - problem.l1) * inverse_or_zero(spread), np.inf)
-        n_free = min(max(2 * np.count_nonzero(coef), _SPARSE_HEAD // 2), len(coef))
+        n_free = min(max(2 * int(np.count_nonzero(coef)), _SPARSE_HEAD // 2), len(coef))
         free = np.argpartition(-pull, n_free - 1)[:n_free]
         head_size = FULL_LIMIT if n_free <= FULL_LIMIT or not self._sparse else _SPARSE_HEAD
         ranked = free[np.lexsort((-spread[free], coef[free] == 0))]

@@ -114,12 +114,14 @@ class Source(Protocol):
 class Solver(Protocol):
     """One model on its way to the optimum, an epoch at a time."""
 
-    objective: float
     rate: float
     finished: bool
     converged: bool
     n_rows: int
     shortfall: str  # What to tell the user if it has not converged.
+
+    @property
+    def objective(self) -> float: ...
 
     @property
     def model(self) -> Array:

@@ -65,7 +65,7 @@ def sample_gram(block: Block, sampling: Sampling, basis: Array | None = None) ->
     for rows, weights in sampling.draw(block):
         for start in range(0, len(rows), step):
             part = slice(start, start + step)
-            X = _gather(block, rows[part], sampling.columns)
+            X = gather(block, rows[part], sampling.columns)
             gram += _centred_gram(X, weights[part], mean, basis)
     return gram
 
@@ -73,12 +73,14 @@ def sample_gram(block: Block, sampling: Sampling, basis: Array | None = None) ->
 def sample_rows(block: Block, sampling: Sampling) -> list[tuple[Matrix, Array]]:
     """Return copies of the drawn rows, with their weights."""
     drawn = sampling.draw(block)
-    return [(_gather(block, rows, sampling.columns), weights) for rows, weights in drawn]
+    return [(gather(block, rows, sampling.columns), weights) for rows, weights in drawn]
 
 
-def _gather(block: Block, rows: Array, columns: Any) -> Matrix:
+def gather(block: Block, rows: Array, columns: Any) -> Matrix:
+    """Return a float64 copy of some rows and columns, in the solver's coordinates."""
     if sp.issparse(block.X):
-        return block.X[rows][:, columns].astype(np.float64, copy=False)
+        X = block.X[rows] if isinstance(columns, slice) else block.X[rows][:, columns]
+        return X.astype(np.float64, copy=False)
     X = block.X.take(rows, axis=0) if isinstance(columns, slice) else block.X[np.ix_(rows, columns)]
     X = X.astype(np.float64, copy=False)
     X -= block.centre[: block.X.shape[1]][columns]

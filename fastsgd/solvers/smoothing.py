@@ -7,7 +7,7 @@ import numpy as np
 from fastsgd.solvers.objective import Anchor, Objective, Point, in_slices
 from fastsgd.solvers.problem import Block
 
-_NARROWING = 4.0
+_NARROWING = 3.0
 _LEAST_DAMPING = 1e-15
 _FIRST_DAMPING = 1e-5
 
@@ -23,11 +23,8 @@ class Smoothing:
     The floor is Levenberg-Marquardt damping: it rises after a step that went much too far.
     """
 
-    def __init__(self, start: Point, penalty: float) -> None:
-        loss = abs(start.objective - penalty)
-        usable = loss > 0 and start.squared_slope > 0
-        # The width at which smoothing changes the loss by about as much as its size.
-        self.natural_width = loss / start.squared_slope if usable else 1.0
+    def __init__(self, natural_width: float) -> None:
+        self._natural_width = natural_width
         self._damping = _LEAST_DAMPING
         self._last_gap = np.inf
 
@@ -36,8 +33,8 @@ class Smoothing:
         return self._damping > _LEAST_DAMPING
 
     def first(self, objective: Objective) -> Objective:
-        width = self.natural_width if objective.problem.loss._kinked else 0.0
-        return objective.reread(width=width, floor=self._damping / self.natural_width)
+        width = self._natural_width if objective.problem.loss._kinked else 0.0
+        return objective.reread(width=width, floor=self._damping / self._natural_width)
 
     def after_step(self, objective: Objective, point: Point, length: float) -> Objective:
         if length < 0.2:
@@ -58,7 +55,7 @@ class Smoothing:
     def sharper(self, objective: Objective, point: Point) -> Objective:
         """Return the next, closer approximation of the kinked objective."""
         width, source = objective.reading.width, objective.source
-        if not source.in_memory or point.smoothing_gap > self._last_gap / _NARROWING:
+        if not source.in_memory or point.smoothing_gap > self._last_gap / 2:
             width /= _NARROWING
         self._last_gap = point.smoothing_gap
         if source.in_memory:

@@ -7,7 +7,7 @@ change is taken to first order, H_batch m, so no step can overflow a loss.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Self
 
 import numpy as np
@@ -18,9 +18,10 @@ from fastsgd.kernels.passes import curvature_product
 from fastsgd.kernels.shuffle import Shuffle
 from fastsgd.solvers.objective import Anchor, in_slices, ridge_gradient
 from fastsgd.solvers.preconditioners import Preconditioner
-from fastsgd.solvers.problem import Block, Problem
+from fastsgd.solvers.problem import Block, Problem, Summary
 
 _RATE_GROWTH = 1.5
+_BATCH_ENTRIES = 1 << 17  # A batch this large outweighs the Python around it.
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,20 @@ class Round:
     seeds: tuple[int, ...]
 
 
+def round_size(
+    summary: Summary, preconditioner: Preconditioner, batch_size: int | str
+) -> tuple[float, int]:
+    """Return the share of the rows that a round visits, and the size of its batches."""
+    n_rows, d = summary.n_rows, len(preconditioner.curvature.mean)
+    if isinstance(batch_size, str):
+        # Rows enough to outweigh the O(d) work of a step, so that an update costs its non-zeros.
+        entries = max(_BATCH_ENTRIES, preconditioner.cost + 4 * d)
+        batch_size = int(n_rows * min(entries / max(summary.n_entries, 1), 1 / 4)) + 1
+    # With a full P, k rows cut the excess by about k / d, and more is wasted.
+    enough = max(128 * d / n_rows, 8 * batch_size / n_rows, 1 / 16)
+    return min(enough, 1.0) if preconditioner.blindness == 1 else 1.0, batch_size
+
+
 def descend_block(block: Block, chain: Chain, round_: Round) -> Chain:
     """Take a step for each minibatch in this block's share of the round."""
     n_visits = max(1, int(round_.share * len(block.y)))
@@ -60,7 +75,8 @@ def descend_block(block: Block, chain: Chain, round_: Round) -> Chain:
     shuffle = Shuffle(len(block.y), block.X.shape[1], block.generator(*round_.seeds))
     for k in range(n_batches):
         rows = shuffle.rows(k * n_visits // n_batches, (k + 1) * n_visits // n_batches)
-        change = sum(in_slices(block, rows, partial(_change, block, round_, padded(chain.move))))
+        parts = in_slices(block, rows, partial(_change, block, round_, padded(chain.move)))
+        change = reduce(np.add, parts)
         change = ridge_gradient(round_.problem, change * (round_.n_rows / len(rows)), chain.move)
         chain = _step(chain, change, round_)
     return chain

@@ -41,5 +41,5 @@ class History:
             self._bar.update()
 
     def as_array(self) -> Array:
-        scored = self._rows and len(self._rows[0]) > len(FIELDS)
+        scored = self._rows and len(self._rows[0]) > len(FIELDS.descr)
         return np.array(self._rows, _FIELDS_WITH_SCORE if scored else FIELDS)

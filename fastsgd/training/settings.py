@@ -16,7 +16,7 @@ from fastsgd.kernels.descent import Rule
 from fastsgd.kernels.optimizers import OPTIMIZERS
 from fastsgd.kernels.threads import MAX_THREADS
 from fastsgd.losses import CLASSIFICATION_LOSSES, REGRESSION_LOSSES, Loss, get_loss
-from fastsgd.solvers.automatic import AutomaticOptions
+from fastsgd.solvers.ground import AutomaticOptions
 from fastsgd.solvers.problem import Problem
 from fastsgd.solvers.scheduled import ScheduledOptions
 
