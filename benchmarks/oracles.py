@@ -1,6 +1,7 @@
 """Slow, exact solvers for every loss and penalty. They share no code with fastsgd."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -69,9 +70,21 @@ class Task:
     def penalty(self, coef: Array) -> float:
         return self.l1 * np.abs(coef).sum() + self.l2 * (coef @ coef) / 2
 
+    @cached_property
+    def optimum(self) -> float:
+        return self.objective(*self.solve())
+
     def excess(self, model: Any) -> float:
         """Return objective / optimum - 1 for a fitted estimator."""
-        return self.objective(model.coef_, model.intercept_) / self.objective(*self.solve()) - 1
+        return self.objective(model.coef_, model.intercept_) / self.optimum - 1
+
+    def rounding(self, model: Any) -> float:
+        """Return how far the loss moves if each margin is off by 16 units in its last place."""
+        coef, intercept = np.ravel(model.coef_), np.ravel(model.intercept_)[0]
+        margins = self.dense @ coef.astype(np.longdouble) + intercept
+        error = 16 * np.finfo(float).eps * (np.abs(self.dense) @ np.abs(coef) + abs(intercept))
+        moved = np.maximum(self.losses(margins + error), self.losses(margins - error))
+        return float(self.shares @ (moved - self.losses(margins)))
 
     def solve(self) -> tuple[Array, float]:
         """Return the optimal coefficients and intercept."""
@@ -135,8 +148,10 @@ def _interior_point(task: Task, design: Array, unit: Array) -> Array:
         theta[-1] = np.log(shares @ task.y)
     best = theta
     below, above = (high - low) / 2, (high - low) / 2  # The distances of u from its two bounds.
-    lower = upper = value(theta) / np.maximum(len(w) * w * below, 1e-300)
-    for _ in range(200):
+    # Multipliers that outweigh every residual keep the first steps long.
+    residuals = np.abs(A @ theta - b - c * (low + below))
+    lower = upper = ((w * below) @ residuals + value(theta)) / np.maximum(w * below, 1e-300)
+    for _ in range(400):
         u = np.where(below < above, low + below, high - above)
         barrier = w @ (lower * below + upper * above) / (2 * len(w) or 1)
         aim = 0.2 * barrier / w

@@ -92,7 +92,8 @@ def estimator_for(task: Task, **parameters: Any) -> Any:
 
 class Outcome(NamedTuple):
     warned: bool
-    excess: float
+    at_rounding: bool  # The gap is over 1% of the optimum, yet no more than float64 rounding.
+    excess: float  # zero if at_rounding
 
 
 def attempt(seed: int) -> Outcome:
@@ -102,7 +103,9 @@ def attempt(seed: int) -> Outcome:
         model = estimator_for(task, random_state=seed).fit(
             task.X, task.y, sample_weight=task.weights
         )
-    return Outcome(bool(caught), task.excess(model))
+    gap = task.objective(model.coef_, model.intercept_) - task.optimum
+    at_rounding = task.optimum / 100 <= gap <= task.rounding(model)
+    return Outcome(bool(caught), at_rounding, 0.0 if at_rounding else task.excess(model))
 
 
 class Robustness:
@@ -114,7 +117,10 @@ class Robustness:
         return [attempt(seed) for seed in range(N_PROBLEMS)]
 
     def track_share_converged_without_warning(self, outcomes: list[Outcome]) -> float:
-        return float(np.mean([not warned for warned, _ in outcomes]))
+        return float(np.mean([not outcome.warned for outcome in outcomes]))
 
     def track_worst_silent_excess(self, outcomes: list[Outcome]) -> float:
-        return float(np.max([excess for warned, excess in outcomes if not warned]))
+        return float(np.max([outcome.excess for outcome in outcomes if not outcome.warned]))
+
+    def track_problems_at_rounding(self, outcomes: list[Outcome]) -> int:
+        return sum(outcome.at_rounding for outcome in outcomes)

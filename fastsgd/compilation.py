@@ -29,7 +29,12 @@ HELPER_FLAGS: dict[str, Any] = {
 }
 
 _PACKAGE = Path(__file__).parent
-_SOURCES = [Path(__file__), _PACKAGE / "losses.py", *sorted(_PACKAGE.glob("kernels/*.py"))]
+_SOURCES = [
+    Path(__file__),
+    _PACKAGE / "losses.py",
+    _PACKAGE / "formulas.py",
+    *sorted(_PACKAGE.glob("kernels/*.py")),
+]
 _SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()
 
 

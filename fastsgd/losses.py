@@ -10,11 +10,12 @@ import numba
 import numpy as np
 from numba.core.errors import NumbaError
 
-from fastsgd.compilation import FLAGS, Array, compile_cached, helper
+from fastsgd import formulas
+from fastsgd.compilation import FLAGS, Array, compile_cached
+from fastsgd.formulas import Terms
 
 __all__ = ["Loss", "get_loss"]
 
-Terms: TypeAlias = tuple[float, float, float]  # value, slope, curvature
 Link: TypeAlias = Literal["identity", "log"]
 Targets: TypeAlias = Literal["real", "non-negative", "positive", "sign"]
 
@@ -93,6 +94,10 @@ class Loss:
     def _bounded_slope(self) -> bool:
         return False
 
+    @property
+    def _has_barrier(self) -> bool:
+        return False
+
     def _check_targets(self, y: Array) -> None:
         if self.targets == "real":
             return
@@ -140,98 +145,6 @@ def _compile_own(value: Any, derivative: Any) -> Any:
         ) from error
 
 
-@helper
-def _ramp(excess: float, sign: float, low: float, high: float, softness: float) -> Terms:
-    """Terms of max(u * excess - softness * u^2 / 2) over low <= u <= high.
-
-    ``sign`` is the derivative of ``excess`` in z. Ten losses have this form, and
-    smoothing one (its Moreau envelope) just adds the width to its softness.
-    """
-    if excess <= softness * low:
-        slope, curvature = low, 0.0
-    elif excess >= softness * high:
-        slope, curvature = high, 0.0
-    else:
-        slope, curvature = excess / softness, 1 / softness
-    return slope * (excess - softness * slope / 2), sign * slope, curvature
-
-
-@helper
-def squared_terms(y: float, z: float, width: float) -> Terms:
-    curvature = 1 / (1 + width)
-    return curvature * (z - y) ** 2 / 2, curvature * (z - y), curvature
-
-
-def _squared_error(y: float, z: float, _: float, width: float) -> Terms:
-    return squared_terms(y, z, width)
-
-
-def _absolute_error(y: float, z: float, _: float, width: float) -> Terms:
-    return _ramp(z - y, 1.0, -1.0, 1.0, width)
-
-
-def _quantile(y: float, z: float, quantile: float, width: float) -> Terms:
-    return _ramp(z - y, 1.0, -quantile, 1 - quantile, width)
-
-
-def _huber(y: float, z: float, epsilon: float, width: float) -> Terms:
-    return _ramp(z - y, 1.0, -epsilon, epsilon, 1 + width)
-
-
-def _epsilon_insensitive(y: float, z: float, epsilon: float, width: float) -> Terms:
-    if epsilon == 0 and y == z and width > 0:
-        return 0.0, 0.0, 1 / width  # The two ramps meet here, so this is no flat spot.
-    return _ramp(abs(z - y) - epsilon, math.copysign(1.0, z - y), 0.0, 1.0, width)
-
-
-def _squared_epsilon_insensitive(y: float, z: float, epsilon: float, width: float) -> Terms:
-    return _ramp(abs(z - y) - epsilon, math.copysign(1.0, z - y), 0.0, math.inf, 0.5 + width)
-
-
-def _hinge(y: float, z: float, threshold: float, width: float) -> Terms:
-    if width == 0 and y * z == threshold:
-        return (
-            0.0,
-            -y,
-            0.0,
-        )  # A row on the kink still moves the model, or a perceptron never starts.
-    return _ramp(threshold - y * z, -y, 0.0, 1.0, width)
-
-
-def _squared_hinge(y: float, z: float, _: float, width: float) -> Terms:
-    return _ramp(1 - y * z, -y, 0.0, math.inf, 0.5 + width)
-
-
-def _modified_huber(y: float, z: float, _: float, width: float) -> Terms:
-    return _ramp(1 - y * z, -y, 0.0, 4.0, 0.5 + width)
-
-
-def _log_loss(y: float, z: float, _: float, __: float) -> Terms:
-    tail = math.exp(-abs(z))
-    larger = 1 / (1 + tail)
-    wrong = tail * larger if y * z > 0 else larger
-    return math.log1p(tail) + max(-y * z, 0.0), -y * wrong, tail * larger**2
-
-
-def _tweedie(y: float, z: float, power: float, _: float) -> Terms:
-    """Half the deviance, in terms of log(mean / y) so that large counts do not cancel."""
-    rise, fall = 2 - power, 1 - power
-    if y == 0:
-        slope = math.exp(rise * z)
-        return slope / rise, slope, rise * slope
-    log_ratio = z - math.log(y)
-    if power == 1:
-        ratio = math.exp(log_ratio)
-        return y * (ratio - 1 - log_ratio), y * (ratio - 1), y * ratio
-    if power == 2:
-        ratio = math.exp(-log_ratio)
-        return ratio - 1 + log_ratio, 1 - ratio, ratio
-    scale, up, down = y**rise, math.exp(rise * log_ratio), math.exp(fall * log_ratio)
-    # Above a power of 2 the loss is not convex; its expected curvature is still positive.
-    curvature = max(rise * up - fall * down, up if power > 2 else 0.0)
-    return scale * ((up - 1) / rise - (down - 1) / fall), scale * (up - down), scale * curvature
-
-
 @cache
 def _compile_built_in(formula: Callable[..., Terms]) -> Any:
     return compile_cached(numba.cfunc, formula, FORMULA_SIGNATURE)
@@ -262,42 +175,63 @@ class _BuiltIn(Loss):
     def compiled(self) -> CompiledLoss:
         formula = self.value.formula
         address = SQUARED_ADDRESS if self._quadratic else _compile_built_in(formula).address
-        return CompiledLoss(address, self.value.parameter, formula not in (_log_loss, _tweedie))
+        return CompiledLoss(
+            address, self.value.parameter, formula not in (formulas.log_loss, formulas.tweedie)
+        )
 
     @property
     def _quadratic(self) -> bool:
-        return self.value.formula is _squared_error
+        return self.value.formula is formulas.squared_error
 
     @property
     def _kinked(self) -> bool:
-        kinked = (_absolute_error, _quantile, _huber, _epsilon_insensitive, _hinge)
+        kinked = (
+            formulas.absolute_error,
+            formulas.quantile,
+            formulas.huber,
+            formulas.epsilon_insensitive,
+            formulas.hinge,
+        )
         return self.value.formula in kinked
 
     @property
     def _piecewise(self) -> bool:
-        return self.value.formula not in (_squared_error, _log_loss, _tweedie)
+        return self.value.formula not in (
+            formulas.squared_error,
+            formulas.log_loss,
+            formulas.tweedie,
+        )
+
+    @property
+    def _has_barrier(self) -> bool:
+        return self._piecewise
 
     @property
     def _bounded_slope(self) -> bool:
-        return self._kinked or self.value.formula in (_log_loss, _modified_huber)
+        return self._kinked or self.value.formula in (formulas.log_loss, formulas.modified_huber)
 
 
 # name: formula, its parameter (a number, or the option that gives it), link, targets
 _BUILT_IN: dict[str, tuple[Callable[..., Terms], float | str, Link, Targets]] = {
-    "squared_error": (_squared_error, 0.0, "identity", "real"),
-    "huber": (_huber, "epsilon", "identity", "real"),
-    "epsilon_insensitive": (_epsilon_insensitive, "epsilon", "identity", "real"),
-    "squared_epsilon_insensitive": (_squared_epsilon_insensitive, "epsilon", "identity", "real"),
-    "absolute_error": (_absolute_error, 0.0, "identity", "real"),
-    "quantile": (_quantile, "quantile", "identity", "real"),
-    "poisson": (_tweedie, 1.0, "log", "non-negative"),
-    "gamma": (_tweedie, 2.0, "log", "positive"),
-    "tweedie": (_tweedie, "power", "log", "non-negative"),
-    "hinge": (_hinge, 1.0, "identity", "sign"),
-    "perceptron": (_hinge, 0.0, "identity", "sign"),
-    "squared_hinge": (_squared_hinge, 0.0, "identity", "sign"),
-    "modified_huber": (_modified_huber, 0.0, "identity", "sign"),
-    "log_loss": (_log_loss, 0.0, "identity", "sign"),
+    "squared_error": (formulas.squared_error, 0.0, "identity", "real"),
+    "huber": (formulas.huber, "epsilon", "identity", "real"),
+    "epsilon_insensitive": (formulas.epsilon_insensitive, "epsilon", "identity", "real"),
+    "squared_epsilon_insensitive": (
+        formulas.squared_epsilon_insensitive,
+        "epsilon",
+        "identity",
+        "real",
+    ),
+    "absolute_error": (formulas.absolute_error, 0.0, "identity", "real"),
+    "quantile": (formulas.quantile, "quantile", "identity", "real"),
+    "poisson": (formulas.tweedie, 1.0, "log", "non-negative"),
+    "gamma": (formulas.tweedie, 2.0, "log", "positive"),
+    "tweedie": (formulas.tweedie, "power", "log", "non-negative"),
+    "hinge": (formulas.hinge, 1.0, "identity", "sign"),
+    "perceptron": (formulas.hinge, 0.0, "identity", "sign"),
+    "squared_hinge": (formulas.squared_hinge, 0.0, "identity", "sign"),
+    "modified_huber": (formulas.modified_huber, 0.0, "identity", "sign"),
+    "log_loss": (formulas.log_loss, 0.0, "identity", "sign"),
 }
 REGRESSION_LOSSES = [name for name, (*_, targets) in _BUILT_IN.items() if targets != "sign"]
 CLASSIFICATION_LOSSES = [name for name, (*_, link, __) in _BUILT_IN.items() if link == "identity"]
@@ -353,7 +287,7 @@ def get_loss(
     formula, parameter, link, targets = _BUILT_IN[loss]
     if isinstance(parameter, str):
         parameter = float({"epsilon": epsilon, "quantile": quantile, "power": power}[parameter])
-    if formula is _tweedie and parameter >= 2:
+    if formula is formulas.tweedie and parameter >= 2:
         targets = "positive"
     value, derivative = (_Term(formula, parameter, position) for position in (0, 1))
     return _BuiltIn(value, derivative, link=link, targets=targets)

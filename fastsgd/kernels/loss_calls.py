@@ -8,7 +8,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from fastsgd.compilation import helper
-from fastsgd.losses import FORMULA_SIGNATURE, SQUARED_ADDRESS, CompiledLoss, Terms, squared_terms
+from fastsgd.formulas import Terms, squared_terms
+from fastsgd.losses import FORMULA_SIGNATURE, SQUARED_ADDRESS, CompiledLoss
 
 _MAX_ROOT_STEPS = 200
 

@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple, TypeAlias
 
 from fastsgd.compilation import Array, Kernel, Output, helper
+from fastsgd.formulas import Terms
 from fastsgd.kernels.lanes import prefetch
 from fastsgd.kernels.loss_calls import loss_terms, smoothed_terms
 from fastsgd.kernels.rows import (
@@ -19,7 +20,7 @@ from fastsgd.kernels.rows import (
     lookahead,
     squared_norm,
 )
-from fastsgd.losses import SQUARED_ADDRESS, CompiledLoss, Terms
+from fastsgd.losses import SQUARED_ADDRESS, CompiledLoss
 
 Table: TypeAlias = tuple[Rows, Array, Array, Array, Array]  # X, y, weights, offsets, centre
 
@@ -28,7 +29,7 @@ class Reading(NamedTuple):
     """How a pass reads the loss."""
 
     weight_scale: float
-    width: float
+    width: float  # of the Moreau envelope; if negative, the height of a barrier
     floor: float
 
 
@@ -76,7 +77,10 @@ def measure(
         smoothed += weight * value + 0.0 * margin  # NaN in X shows even under a zero weight.
         if reading.width and weight:
             unsmoothed = loss_terms(loss, y[row], margin)[0]
-            gap += weight * (unsmoothed - value - slope * (reading.width * slope / 2 - offset))
+            if reading.width > 0:
+                gap += weight * (unsmoothed - value - slope * (reading.width * slope / 2 - offset))
+            else:
+                gap -= weight * reading.width  # A barrier leaves each row a gap of its height.
             value = unsmoothed
         exact += weight * value
         squares += weight * slope * slope

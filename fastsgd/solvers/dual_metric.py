@@ -91,7 +91,7 @@ def _telling_directions(
 ) -> Array:
     """Return an orthonormal basis of the strongest directions and the largest columns."""
     length = len(root)
-    count = int(np.clip(_DIRECTION_VALUES // length, 2, _MOST_DIRECTIONS)) // 2
+    count = int(np.clip(_DIRECTION_VALUES // length, 2, min(_MOST_DIRECTIONS, length))) // 2
     strong = generator.standard_normal((length, count))
     for _ in range(_POWER_ITERATIONS):
         image = np.zeros_like(strong)

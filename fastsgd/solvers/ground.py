@@ -33,7 +33,7 @@ class Ground:
         self.centre = self._coordinates.centre[self._columns]
         source = source.transformed(in_coordinates, self._coordinates.centre, self._columns)
         self.objective = Objective(source, problem, Reading(1 / self.summary.weight, 0.0, 0.0))
-        self.first = self._first_point(start)
+        self.first, self.is_warm = self._first_point(start), start is not None
 
     def to_caller(self, model: Array) -> Array:
         return self._coordinates.to_caller(model, self._columns)
@@ -77,17 +77,17 @@ class Ground:
         loss = abs(self.first.objective - self.problem.penalty(self.first.model))
         return loss / self.first.squared_slope if loss and self.first.squared_slope else 1.0
 
-    def resolution(self, point: Point) -> float:
+    def resolution(self, point: Point, on_kinks: bool) -> float:
         """Return the smallest change of the objective that floating point can tell."""
         curvature, loss = point.curvature, self.problem.loss
         spreads = np.sqrt(curvature.second / curvature.total)
         margin_error = 4 * _EPSILON * (np.abs(point.model[:-1]) @ spreads + abs(point.model[-1]))
         # The second term ends the chase after an optimum of zero that no finite model attains.
         rounding = 8 * _EPSILON * abs(point.value) + _EPSILON**2 * abs(self.first.objective)
-        if loss.link == "log":  # Deviances are differences of terms of this size.
-            rounding += 8 * _EPSILON * curvature.total
+        if loss.link == "log":  # Deviances are differences of terms of this size, unless tiny.
+            rounding += 8 * _EPSILON * min(curvature.total, 1e9 * abs(point.value))
         # On a kink the smoothed slope is small, but a rounding error meets the full one.
-        slope = np.sqrt((self.first if loss._kinked else point).squared_slope)
+        slope = np.sqrt((self.first if on_kinks else point).squared_slope)
         return float(rounding + slope * margin_error + curvature.total * margin_error**2)
 
     def handover(self, point: Point) -> dict[str, Any]:
@@ -115,6 +115,7 @@ class GroundedSolver:
         self._ground, self._options, self._problem = ground, options, ground.problem
         self._point = ground.first
         self._plateau = Plateau()
+        self._on_kinks = self._problem.loss._kinked
         self.n_rows, self.rate = ground.summary.n_rows, 1.0
         self.finished = self.converged = False
 
@@ -126,9 +127,11 @@ class GroundedSolver:
     def model(self) -> Array:
         return self._ground.to_caller(self._point.model)
 
+    def _noise(self) -> float:
+        return self._ground.resolution(self._point, self._on_kinks)
+
     def _allowed_gap(self) -> float:
-        tol = self._options.tol or 0.0
-        return tol * abs(self.objective) + self._ground.resolution(self._point)
+        return (self._options.tol or 0.0) * abs(self.objective) + self._noise()
 
     def review(self, validation_score: float | None) -> None:
         tol, patience = self._options.tol, self._options.patience

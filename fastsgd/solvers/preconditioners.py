@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.linalg import cho_factor, cho_solve, lapack
+from scipy.linalg import cho_factor, cho_solve, eigh, lapack
 
 from fastsgd.compilation import Array
 from fastsgd.kernels.matrices import Matrix
@@ -95,12 +95,13 @@ class ColumnBlock(Preconditioner):
         self, metric: Array, relative_offsets: Array, remeasure: Callable[[Array], Array]
     ) -> tuple[Array, Array]:
         """Measure the weak directions again on the data, and leave out those that hold nothing."""
-        values, vectors = np.linalg.eigh(metric)
+        # NumPy's divide-and-conquer routine can fail to converge on clustered eigenvalues.
+        values, vectors = eigh(metric, check_finite=False)
         rounding = np.zeros(len(values))
         weak = vectors[:, values < _WEAK]
         if weak.size:
             hessian = remeasure(weak * self._scale[:, None]) + (weak.T * self._ridge) @ weak
-            values[: weak.shape[1]], rotation = np.linalg.eigh(hessian)
+            values[: weak.shape[1]], rotation = eigh(hessian, check_finite=False)
             weak = vectors[:, : weak.shape[1]] = weak @ rotation
             rounding[: weak.shape[1]] = _NULL + 1e-26 * relative_offsets**2 @ weak**2
         roots = np.sqrt(np.maximum(values, rounding))[:, None]

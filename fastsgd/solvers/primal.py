@@ -8,12 +8,12 @@ import numpy as np
 from fastsgd.compilation import Array
 from fastsgd.solvers.ground import AutomaticOptions, Ground, GroundedSolver
 from fastsgd.solvers.line_search import line_search
-from fastsgd.solvers.objective import Point
+from fastsgd.solvers.objective import Objective, Point
 from fastsgd.solvers.online import NEWTON_LIMIT
 from fastsgd.solvers.preconditioners import ColumnBlock
 from fastsgd.solvers.preconditioning import Preconditioning
 from fastsgd.solvers.secants import Secants
-from fastsgd.solvers.smoothing import Smoothing
+from fastsgd.solvers.smoothing import Barrier, Envelope, smoothing_for
 from fastsgd.solvers.svrg import Chain, Round, descend_block, round_size
 
 _PATIENCE = 4  # Rounds without any progress before the gradient is taken for rounding noise.
@@ -28,21 +28,34 @@ class PrimalSolver(GroundedSolver):
 
     def __init__(self, ground: Ground, options: AutomaticOptions) -> None:
         super().__init__(ground, options)
-        self._objective, self._smoothing = ground.objective, Smoothing(ground.natural_width)
+        self._objective, self._smoothing = ground.objective, smoothing_for(ground)
+        self._has_barrier = isinstance(self._smoothing, Barrier)
+        self._on_kinks &= not self._has_barrier
         if not self._problem.loss._quadratic:
             self._objective = self._smoothing.first(self._objective)
             flat = self._point.curvature.total < self._objective.reading.floor
-            if self._problem.loss._kinked or flat:
+            if self._objective.reading.width or flat:
                 self._point = self._objective.at(self._point.model)
         self._preconditioning = Preconditioning(ground, options.seed)
         self._secants = Secants(len(self._point.model))
         self._gains_per_promise: deque[float] = deque([1.0], maxlen=3)
         self._n_rounds = self._n_idle = 0
         self._rebuild()
+        if self._has_barrier and ground.is_warm:
+            self._join_path()
+
+    def _join_path(self) -> None:
+        """Lower the barrier while that tightens the bound on the excess of a given start."""
+        while (height := self._point.smoothing_gap) > (allowed := self._allowed_gap()):
+            higher, bound = self._objective, height + self._promise
+            self._restart(self._smoothing.sharper(higher, self._point, allowed))
+            if not self._point.smoothing_gap + self._promise < bound:
+                self._restart(higher)
+                return
 
     def run_epoch(self) -> None:
         self._n_rounds += 1
-        before, promised, noise = self._point, self._promise, self._ground.resolution(self._point)
+        before, promised, noise = self._point, self._promise, self._noise()
         length, point, _ = line_search(self._objective, before, self._proposal(), noise)
         if length:
             self._secants.add(point.model - before.model, point.gradient - before.gradient)
@@ -102,10 +115,13 @@ class PrimalSolver(GroundedSolver):
         self._preconditioner = self._preconditioning.build(self._objective, self._point)
         self._look_ahead()
 
-    def _restart(self) -> None:
-        self._point = self._objective.at(self._point.model)
+    def _restart(self, objective: Objective, rebuild: bool = True) -> None:
+        self._objective, self._point = objective, objective.at(self._point.model)
         self._secants.forget()
-        self._rebuild()
+        if rebuild:
+            self._rebuild()
+        else:
+            self._look_ahead()
 
     def _adapt(self, length: float, poor: bool) -> None:
         """Renew the preconditioner if the curvature has moved or the sample proved too small."""
@@ -126,7 +142,7 @@ class PrimalSolver(GroundedSolver):
         It can belong to a row that is about to leave the curved part of its loss.
         """
         loss, allowed, l2 = self._problem.loss, self._allowed_gap(), self._problem.l2
-        if loss._quadratic or self._n_idle >= _PATIENCE:
+        if loss._quadratic or self._has_barrier or self._n_idle >= _PATIENCE:
             return True
         if loss._piecewise:
             return promised <= 4 * allowed
@@ -139,20 +155,23 @@ class PrimalSolver(GroundedSolver):
         likely = self._promise * max(self._gains_per_promise)
         cautious = 2 * max(likely, self._promise * self._preconditioner.blindness)
         stuck = self._n_idle >= _PATIENCE
-        floor = max(1e-9 * abs(self.objective), 30 * self._ground.resolution(self._point), allowed)
+        unsolved = likely / 2 if self._has_barrier else max(likely, gain)
+        floor = max(1e-9 * abs(self.objective), 30 * self._noise(), allowed)
         if stuck and likely <= floor:
             cautious = 0.0
         if gap + cautious <= allowed:
-            if self._smoothing.is_damped:  # Damping makes the promise too small.
-                self._objective = self._smoothing.undamped(self._objective, self._point)
-                self._restart()
+            # Damping makes the promise too small.
+            if isinstance(self._smoothing, Envelope) and self._smoothing.is_damped:
+                self._restart(self._smoothing.undamped(self._objective, self._point))
                 self._judge(gain, settled)
             elif settled:
                 self.converged = True
                 self._drop_leftovers(allowed - gap - cautious)
-        elif gap > allowed / 2 and (max(likely, gain) <= gap / 10 or stuck):
-            self._objective, self._n_idle = self._smoothing.sharper(self._objective, self._point), 0
-            self._restart()
+        elif gap > allowed / 2 and (unsolved <= gap / 10 or stuck):
+            self._n_idle = 0
+            sharper = self._smoothing.sharper(self._objective, self._point, allowed)
+            # With the curvature under the higher barrier, the next step follows the path.
+            self._restart(sharper, rebuild=not self._has_barrier)
         elif self._n_idle >= 4 * _PATIENCE:
             self.finished = True
             self.shortfall = (

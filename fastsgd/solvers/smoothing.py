@@ -4,16 +4,47 @@ from dataclasses import replace
 
 import numpy as np
 
+from fastsgd.solvers.ground import Ground
 from fastsgd.solvers.objective import Anchor, Objective, Point, in_slices
 from fastsgd.solvers.problem import Block
 
 _NARROWING = 3.0
 _LEAST_DAMPING = 1e-15
 _FIRST_DAMPING = 1e-5
+_FIRST_HEIGHT, _LOWERING = 0.3, 8.0
 
 
-class Smoothing:
-    """Sets the width of the smoothing and the floor under the curvature.
+def smoothing_for(ground: Ground) -> "Barrier | Envelope":
+    problem, first_objective = ground.problem, ground.first.objective
+    # Without a penalty, a barrier would push separable rows away from the margin for ever.
+    bounded = problem.l1 or problem.l2 or problem.loss.targets != "sign"
+    if problem.loss._has_barrier and bounded and first_objective > 0:
+        return Barrier(_FIRST_HEIGHT * first_objective)
+    return Envelope(ground.natural_width, first_objective)
+
+
+class Barrier:
+    """Follows the central path of an interior-point method, in a few steps for each height.
+
+    Every row has curvature, the more the nearer it is to a kink, so steps do not
+    run into kinks unseen. The height bounds what the barrier adds to the excess.
+    """
+
+    def __init__(self, first_height: float) -> None:
+        self._first_height = first_height
+
+    def first(self, objective: Objective) -> Objective:
+        return objective.reread(width=-self._first_height)
+
+    def after_step(self, objective: Objective, point: Point, length: float) -> Objective:
+        return objective
+
+    def sharper(self, objective: Objective, point: Point, allowed: float) -> Objective:
+        return objective.reread(width=-max(point.smoothing_gap / _LOWERING, allowed / 3))
+
+
+class Envelope:
+    """For the other losses: sets the width of the smoothing and the floor under the curvature.
 
     A kinked loss is replaced by its Moreau envelope. Once that problem is nearly
     solved, each row's margin is offset by its slope times the width, which is the
@@ -23,8 +54,8 @@ class Smoothing:
     The floor is Levenberg-Marquardt damping: it rises after a step that went much too far.
     """
 
-    def __init__(self, natural_width: float) -> None:
-        self._natural_width = natural_width
+    def __init__(self, natural_width: float, first_objective: float) -> None:
+        self._natural_width, self._first_objective = natural_width, first_objective
         self._damping = _LEAST_DAMPING
         self._last_gap = np.inf
 
@@ -48,11 +79,14 @@ class Smoothing:
         return self._with_floor(objective, point)
 
     def _with_floor(self, objective: Objective, point: Point) -> Objective:
-        if not (point.value > 0 and point.squared_slope > 0):
+        if not (point.value > 0 and self._first_objective > 0):
             return objective
-        return objective.reread(floor=self._damping * point.squared_slope / point.value)
+        # Once all rows are fitted there are no slopes to go by, but there is still the penalty.
+        by_value = point.value / self._first_objective / self._natural_width
+        curvature = max(point.squared_slope / point.value, min(by_value, 1 / self._natural_width))
+        return objective.reread(floor=self._damping * curvature)
 
-    def sharper(self, objective: Objective, point: Point) -> Objective:
+    def sharper(self, objective: Objective, point: Point, allowed: float) -> Objective:
         """Return the next, closer approximation of the kinked objective."""
         width, source = objective.reading.width, objective.source
         if not source.in_memory or point.smoothing_gap > self._last_gap / 2:
