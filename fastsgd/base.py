@@ -3,10 +3,8 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any, Self
-from zlib import crc32
 
 import numpy as np
 import scipy.sparse as sp
@@ -17,15 +15,16 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from fastsgd.compilation import Array
 from fastsgd.solvers.automatic import automatic_solver
 from fastsgd.solvers.ground import AutomaticOptions
-from fastsgd.solvers.online import OnlineSolver
 from fastsgd.solvers.problem import Block, Solver, Source
 from fastsgd.solvers.scheduled import ScheduledSolver
 from fastsgd.training import callbacks, holdout
 from fastsgd.training.history import History
 from fastsgd.training.inputs import column_names, is_dask, read_block, read_features, read_start
-from fastsgd.training.loop import models_of, run_epochs
+from fastsgd.training.loop import models_of, run_epoch, run_epochs
 from fastsgd.training.prediction import margins
+from fastsgd.training.resumption import fingerprint, resumed_solvers
 from fastsgd.training.settings import Settings, draw_seed
+from fastsgd.training.single_rows import KeptSettings, RowLearner, is_few_clean_rows
 from fastsgd.training.sources import MemorySource, StreamSource
 from fastsgd.training.streams import Passes
 
@@ -47,6 +46,9 @@ class BaseSGD(callbacks.CallbackSupportMixin, BaseEstimator):
 
     def _learn_targets(self, source: Source) -> Any:
         """Return the `Values` or `Labels` of a whole source."""
+        raise NotImplementedError
+
+    def _chunk_targets(self, block: Block, classes: Any) -> Any:
         raise NotImplementedError
 
     def _known_targets(self) -> Any:
@@ -152,6 +154,7 @@ class BaseSGD(callbacks.CallbackSupportMixin, BaseEstimator):
     ) -> None:
         if self.early_stopping and validation is None:
             raise ValueError("early_stopping needs the rows in memory. Set early_stopping=False.")
+        self.__dict__.pop("_kept_settings", None)  # They hold the last seed.
         if self.warm_start and hasattr(self, "coef_"):
             coef = self.coef_ if coef is None else coef
             intercept = self.intercept_ if intercept is None else intercept
@@ -177,61 +180,46 @@ class BaseSGD(callbacks.CallbackSupportMixin, BaseEstimator):
             reasons = (solver.shortfall for solver in solvers if not solver.converged)
             warnings.warn(next(reasons), ConvergenceWarning, stacklevel=4)
 
-    def _partial_fit(
-        self, X: Any, y: Any, sample_weight: Any, find_targets: Callable[[Block], Any]
-    ) -> Self:
+    def _partial_fit(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
+        fields = self.__dict__
+        kept = fields.get("_kept_settings")
+        if kept is not None and kept.are_current(fields):
+            learner = kept.row_learner if sample_weight is None else None
+            # Both write nothing before their last step, so they need no transaction.
+            if not (learner and learner.learn(fields, X, y, classes)):
+                self._learn_chunk(X, y, sample_weight, classes, kept.settings)
+            return self
         with self._transaction():
             if self.early_stopping:
                 raise ValueError("early_stopping should be False with partial_fit.")
-            if is_dask(X):
-                raise TypeError("partial_fit takes rows in memory. Give Dask data to fit.")
-            fitted, resume = hasattr(self, "coef_"), getattr(self, "_resume", {})
-            settings = Settings.of(self, resume.get("seed"))
-            block = self._read(X, y, sample_weight, settings.n_threads, reset=not fitted)
-            targets = find_targets(block)
-            outputs = [
-                targets.select(block, k, settings.problem.loss) for k in range(targets.n_outputs)
-            ]
-            if outputs[0].is_weightless:
-                block.refuse_non_finite()
+            kept = self._kept_settings = KeptSettings(self, fields.get("_resume", {}).get("seed"))
+            if not self._learn_chunk(X, y, sample_weight, classes, kept.settings):
                 raise _NothingToLearn
-            starts = read_start(
-                getattr(self, "coef_", None),
-                getattr(self, "intercept_", None),
-                len(outputs),
-                block.X.shape[1],
-            )
-            states = resume.get("states", [{}] * len(outputs))
-            edited = resume.get("published") != self._fingerprint()
-            with History(1, self.verbose) as history:
-                solvers = [
-                    self._resumed(output, settings, start, state, edited)
-                    for output, start, state in zip(outputs, starts, states, strict=True)
-                ]
-                next(run_epochs(solvers, 1, history, None))
-            self._publish(solvers, history, settings.options.seed, getattr(self, "t_", 1.0) - 1)
+            kept.row_learner = RowLearner.if_suited(self, kept.settings.problem)
         return self
 
-    def _resumed(
-        self,
-        block: Block,
-        settings: Settings,
-        start: Array | None,
-        state: dict[str, Any],
-        edited: bool,
-    ) -> Solver:
-        """Carry on from the state if it is this solver's, and from a ``coef_`` set by hand."""
-        problem, options = settings.problem, settings.options
-        automatic = isinstance(options, AutomaticOptions)
-        if (state.get("kind") == "scheduled") == automatic or state.get("kind") is None:
-            state = {}
-        if not edited and state.get("kind") in ("scheduled", "online"):
-            start = None
-        if isinstance(options, AutomaticOptions):
-            return OnlineSolver(
-                block, problem, options.seed if self.shuffle else None, start, state
-            )
-        return ScheduledSolver(MemorySource(block), problem, options, start, state)
+    @np.errstate(all="ignore")
+    def _learn_chunk(
+        self, X: Any, y: Any, sample_weight: Any, classes: Any, settings: Settings
+    ) -> bool:
+        """Make one pass. Return whether any row had a weight."""
+        if is_dask(X):
+            raise TypeError("partial_fit takes rows in memory. Give Dask data to fit.")
+        known = self.__dict__.get
+        coef = known("coef_")
+        block = self._read(X, y, sample_weight, settings.n_threads, reset=coef is None)
+        targets, loss = self._chunk_targets(block, classes), settings.problem.loss
+        outputs = [targets.select(block, k, loss) for k in range(targets.n_outputs)]
+        if outputs[0].is_weightless:
+            block.refuse_non_finite()
+            return False
+        solvers = resumed_solvers(
+            outputs, settings, known("_resume", {}), coef, known("intercept_")
+        )
+        with History(1, self.verbose) as history:
+            run_epoch(solvers, history, None)
+        self._publish(solvers, history, settings.options.seed, known("t_", 1.0) - 1)
+        return True
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -246,15 +234,15 @@ class BaseSGD(callbacks.CallbackSupportMixin, BaseEstimator):
                 raise
 
     def _read(self, X: Any, y: Any, sample_weight: Any, n_threads: int, reset: bool) -> Block:
-        if not reset and not isinstance(X, np.ndarray) and column_names(X) is not None:
+        if not (reset or isinstance(X, np.ndarray)) and column_names(X) is not None:
             self._check_columns(X, reset)  # A wrong name explains more than a wrong type.
-        block = read_block(X, y, sample_weight, self._read_targets)
+        block = read_block(X, y, sample_weight, self._read_targets, n_threads)
         if reset or block.names is None:
             self._check_columns(block.X if block.names is None else X, reset)
-        return replace(block, n_threads=n_threads)
+        return block
 
     def _check_columns(self, X: Any, reset: bool) -> None:
-        named = hasattr(self, "feature_names_in_")
+        named = "feature_names_in_" in self.__dict__
         if type(X) is not np.ndarray or named or not (reset or X.shape[1] == self.n_features_in_):
             validate_data(self, X, reset=reset, skip_check_array=True, y="no_validation")
         elif reset:
@@ -265,36 +253,36 @@ class BaseSGD(callbacks.CallbackSupportMixin, BaseEstimator):
         return targets.score(targets.score_terms(validation, predictions))
 
     def _parameters(self, models: Array) -> dict[str, Array]:
-        return {
-            "coef_": self._coef_shaped(models[:, :-1].copy()),
-            "intercept_": models[:, -1].copy(),
-        }
+        models = models + 0.0  # No negative zeros, which sparsify would not keep.
+        coefs = np.ascontiguousarray(models[:, :-1])
+        return {"coef_": self._coef_shaped(coefs), "intercept_": models[:, -1].copy()}
 
     def _publish(
         self, solvers: Sequence[Solver], history: History, seed: int, rows_before: float
     ) -> None:
         states = [solver.conclude() for solver in solvers]
-        self.__dict__.update(self._parameters(models_of(solvers)))
-        self.history_, self.n_iter_ = history.as_array(), len(history)
-        self.converged_ = all(solver.converged for solver in solvers)
-        self.t_ = 1.0 + rows_before + self.n_iter_ * solvers[0].n_rows
-        self._resume = {"seed": seed, "states": states, "published": self._fingerprint()}
-
-    def _fingerprint(self) -> int | None:
-        """Return a checksum of the public model, to notice when the caller has replaced it."""
-        if not hasattr(self, "coef_"):
-            return None
-        coef = self.coef_.toarray() if sp.issparse(self.coef_) else self.coef_
-        return crc32(np.append(coef, self.intercept_) + 0.0)
+        parameters, epochs = self._parameters(models_of(solvers)), history.as_array()
+        published = fingerprint(*parameters.values())
+        self.__dict__.update(  # All at once, so that Ctrl-C cannot come between.
+            parameters,
+            history_=epochs,
+            n_iter_=len(epochs),
+            converged_=all(solver.converged for solver in solvers),
+            t_=1.0 + rows_before + len(epochs) * solvers[0].n_rows,
+            _resume={"seed": seed, "states": states, "published": published},
+        )
 
     def _from_margins(self, X: Any, finish: Callable[[], Callable[[Array], Array]]) -> Any:
-        check_is_fitted(self)
+        if is_few_clean_rows(X, self.__dict__):
+            return finish()(X.dot(self.coef_.T).reshape(len(X), -1) + self.intercept_)
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)
         model = self.coef_, self.intercept_
-        function = partial(_apply, *model, finish())
         if is_dask(X):
             from fastsgd.training.dask_source import empty_like, map_rows
 
             self._check_columns(empty_like(X), reset=False)
+            function = partial(_apply, *model, finish())
             return map_rows(function, X, finish()(np.empty((0, len(self.intercept_)))))
         if (names := column_names(X)) is not None:
             self._check_columns(X, reset=False)
@@ -347,7 +335,9 @@ class BaseSGD(callbacks.CallbackSupportMixin, BaseEstimator):
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_format_version": FORMAT_VERSION}
+        state = {**super().__getstate__(), "_format_version": FORMAT_VERSION}
+        state.pop("_kept_settings", None)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)

@@ -111,7 +111,7 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
         -------
         self
         """
-        return self._partial_fit(X, y, sample_weight, partial(self._chunk_targets, classes))
+        return self._partial_fit(X, y, sample_weight, classes)
 
     def decision_function(self, X: Any) -> Any:
         """Return the margins ``X @ coef_.T + intercept_``.
@@ -199,7 +199,7 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
     def _known_targets(self) -> Labels:
         return Labels(self.classes_, None)
 
-    def _chunk_targets(self, classes: Any, block: Block) -> Labels:
+    def _chunk_targets(self, block: Block, classes: Any) -> Labels:
         if not hasattr(self, "classes_"):
             if classes is None:
                 raise ValueError("classes must be passed on the first call to partial_fit.")

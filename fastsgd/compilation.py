@@ -73,12 +73,18 @@ class Kernel:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self._variants: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        self._latest: Callable[..., Any] | None = None
 
     def __call__(self, *arguments: Any) -> Any:
-        kinds = tuple([_kind(argument) for argument in arguments])
-        variant = self._variants.get(kinds)
-        if variant is None:
-            variant = self._variants[kinds] = self.compile_for(*arguments)
+        if self._latest is not None:
+            try:
+                return self._latest(*arguments)
+            except TypeError:  # Numba's own test of the types is far quicker than ours.
+                pass
+        kinds = _kind(arguments)
+        if kinds not in self._variants:
+            self._variants[kinds] = self.compile_for(*arguments)
+        variant = self._latest = self._variants[kinds]
         return variant(*arguments)
 
     def compile_for(self, *arguments: Any) -> Callable[..., Any]:

@@ -32,6 +32,9 @@ class CompiledLoss(NamedTuple):
     smooths_itself: bool
 
 
+_SQUARED = CompiledLoss(SQUARED_ADDRESS, 0.0, True)
+
+
 @dataclass(frozen=True)
 class Loss:
     """A loss, given by its value and its derivative.
@@ -174,7 +177,9 @@ class _BuiltIn(Loss):
     @property
     def compiled(self) -> CompiledLoss:
         formula = self.value.formula
-        address = SQUARED_ADDRESS if self._quadratic else _compile_built_in(formula).address
+        if formula is formulas.squared_error:
+            return _SQUARED
+        address = _compile_built_in(formula).address
         return CompiledLoss(
             address, self.value.parameter, formula not in (formulas.log_loss, formulas.tweedie)
         )

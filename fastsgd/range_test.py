@@ -139,7 +139,7 @@ class _Bench:
         self._judge = get_loss("hinge") if estimator.loss == "perceptron" else self._problem.loss
         self._generator, self._shuffle = np.random.default_rng(seed), options.shuffle
 
-        block = read_block(X, y, sample_weight, estimator._read_targets)
+        block = read_block(X, y, sample_weight, estimator._read_targets, 1)
         if block.is_weightless:
             raise ValueError("Sample weights must contain at least one non-zero number.")
         targets = estimator._learn_targets(MemorySource(block))

@@ -9,11 +9,10 @@ from sklearn.base import RegressorMixin
 
 from fastsgd.base import BaseSGD
 from fastsgd.compilation import Array
-from fastsgd.losses import Loss
+from fastsgd.losses import Loss, get_loss
 from fastsgd.schedules import Schedule
 from fastsgd.solvers.problem import Block, Source
 from fastsgd.training.inputs import is_dask
-from fastsgd.training.settings import loss_of
 from fastsgd.training.targets import Values
 
 
@@ -161,7 +160,7 @@ class SGDRegressor(RegressorMixin, BaseSGD):
         self
             If an error is raised instead, the estimator is as it was.
         """
-        return self._partial_fit(X, y, sample_weight, self._chunk_targets)
+        return self._partial_fit(X, y, sample_weight)
 
     def predict(self, X: Any) -> Any:
         """Return ``X @ coef_.T + intercept_``, or its exponential under a log link.
@@ -197,16 +196,16 @@ class SGDRegressor(RegressorMixin, BaseSGD):
         return source.total(Values.of)
 
     def _known_targets(self) -> Values:
-        return Values(np.size(self.intercept_))
+        return Values(np.asarray(self.intercept_).size)
 
-    def _chunk_targets(self, block: Block) -> Values:
+    def _chunk_targets(self, block: Block, classes: None) -> Values:
         return self._known_targets() if hasattr(self, "coef_") else Values.of(block)
 
     def _coef_shaped(self, coefs: Array) -> Array:
         return coefs[0] if len(coefs) == 1 else coefs
 
     def _predictor(self) -> Callable[[Array], Array]:
-        return partial(_means, loss_of(self).link == "log")
+        return partial(_means, get_loss(self.loss).link == "log")
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

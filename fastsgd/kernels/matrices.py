@@ -14,19 +14,20 @@ NO_VALUES = np.empty(0)  # Stands for absent weights or offsets without another 
 
 
 def as_contiguous(values: Any, dtype: Any) -> Array:
-    return np.require(values, dtype, ["C", "A", "E"])
+    array = np.asarray(values, dtype, "C")
+    return array if array.flags.aligned else array.copy()
 
 
 def as_matrix(X: Any) -> Matrix:
     """Return X as native float32 or float64 rows. Never writes to X, and copies only if needed."""
-    if not sp.issparse(X):
-        X = np.asarray(X)
+    sparse = not isinstance(X, np.ndarray) and sp.issparse(X)
+    X = X if sparse else np.asarray(X)
     if X.ndim != 2:
         raise ValueError(f"X must have two dimensions, rows and columns; got shape {X.shape}.")
     if X.dtype.kind not in "biuf":
         raise ValueError(f"X must hold real numbers; got dtype {X.dtype}. Convert it first.")
     dtype = np.float32 if X.dtype.char == "f" else np.float64
-    return _as_csr(X, dtype) if sp.issparse(X) else as_contiguous(X, dtype)
+    return _as_csr(X, dtype) if sparse else as_contiguous(X, dtype)
 
 
 def as_rows(X: Matrix) -> Rows:

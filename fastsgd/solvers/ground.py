@@ -18,6 +18,7 @@ class AutomaticOptions(NamedTuple):
     tol: float | None
     patience: int
     batch_size: int | str | None
+    shuffle: bool
     seed: int
 
 

@@ -17,7 +17,7 @@ from fastsgd.kernels.gauge import GAUGE_LENGTH, LARGEST_TARGET, ROWS, WEIGHT, On
 from fastsgd.kernels.lanes import padded_zeros
 from fastsgd.kernels.matrices import as_rows, entries_per_row
 from fastsgd.kernels.shuffle import Shuffle
-from fastsgd.kernels.threads import rows_per_call, waves
+from fastsgd.kernels.threads import rows_per_call
 from fastsgd.solvers.lasso import MetricProx, soft_threshold
 from fastsgd.solvers.preconditioners import inverse_or_zero
 from fastsgd.solvers.problem import Block, Problem
@@ -64,14 +64,18 @@ class OnlineSolver:
         n_rows, n_features = block.X.shape
         rows: Any = np.arange
         # Recursive least squares ends on the same model in any order.
-        orderless = self._method is _Newton and problem.loss._quadratic
-        if self._seed is not None and n_rows > 1 and not orderless:
+        if (
+            n_rows > 1
+            and self._seed is not None
+            and not (self._method is _Newton and problem.loss._quadratic)
+        ):
             generator = block.generator(self._seed, int(self._method.gauge(self._state)[ROWS]))
             rows = Shuffle(n_rows, n_features, generator).rows
         cost = n_features**2 if self._method is _Newton else entries_per_row(block.X)
         loss_sum = weight_sum = 0.0
-        for ((start, stop),) in waves(n_rows, rows_per_call(n_features, cost), 1):
-            order = rows(start, stop)
+        step = rows_per_call(n_features, cost) if n_rows > 1 else 1
+        for start in range(0, n_rows, step):
+            order = rows(start, min(start + step, n_rows))
             given = as_rows(block.X), block.y, block.weights, order, problem.loss.compiled
             mean = self._method.run(given, online_rule(problem), self._state, self.model)
             if math.isnan(mean):
@@ -161,9 +165,9 @@ class _Newton:
     @staticmethod
     def finish(state: State, problem: Problem, model: Array) -> None:
         """Apply the L1 penalty to the quadratic that the state describes."""
-        rows, d = state["newton"], len(model) - 1
         if not problem.l1:
             return
+        rows, d = state["newton"], len(model) - 1
         root, scale = _Newton._root(rows, d)
         thresholds = np.append(rows[newton.GAUGE, WEIGHT] * problem.l1 * scale[:d], 0.0)
         centre = rows[newton.MODEL, : d + 1] / scale

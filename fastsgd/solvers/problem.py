@@ -22,10 +22,10 @@ class Problem(NamedTuple):
     def penalty(self, model: Array) -> float:
         coef = model[:-1]
         lasso = self.l1 * np.abs(coef).sum() if self.l1 else 0.0
-        return float(lasso + (self.l2 * np.vdot(coef, coef) / 2 if self.l2 else 0.0))
+        return float(lasso + (self.l2 * float(np.vdot(coef, coef)) / 2 if self.l2 else 0.0))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Never changed in place; frozen, it would be slow for single rows.
 class Block:
     """Checked rows that are in memory together. X may still hold NaN: passes reveal it."""
 

@@ -150,6 +150,14 @@ class ScheduledSolver:
     def _check_result(self) -> None:
         """Compare the model with trivial ones on a few rows: a run can blow up yet stay finite."""
         problem, summary = self._problem, self._summary
+        # A slope that is bounded cannot feed on itself; such a run is only noisy.
+        can_blow_up = not problem.loss._bounded_slope
+        if self._resumed:  # No warning is due, so a model within the known limit needs no more.
+            if not can_blow_up:
+                return
+            weight, loss = self._source.total(_probe, problem.loss, [self.model], summary)
+            if loss <= _BLOW_UP * self._reference_loss * weight:
+                return
         zero = np.zeros(summary.n_features + 1)
         constant = zero.copy()
         constant[-1] = problem.fit_intercept * problem.loss._constant_margin(summary.mean_target)
@@ -157,9 +165,11 @@ class ScheduledSolver:
         sums = self._source.total(_probe, problem.loss, models, summary)
         final, at_constant, *trivial = sums[1:] / sums[0]
         self._reference_loss = max(self._reference_loss, *np.abs(trivial))
-        # A slope that is bounded cannot feed on itself; such a run is only noisy.
-        can_blow_up = not problem.loss._bounded_slope and self._reference_loss > 0
-        if can_blow_up and not final <= _BLOW_UP * self._reference_loss:
+        if (
+            can_blow_up
+            and self._reference_loss > 0
+            and not final <= _BLOW_UP * self._reference_loss
+        ):
             raise _diverged(f"grew to {final:.3g}, from {self._reference_loss:.3g} without a model")
         if at_constant > 0 and final > 2 * at_constant:
             self.converged = False

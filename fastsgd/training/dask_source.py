@@ -126,11 +126,11 @@ def _aligned(values: Any, X: Any, name: str) -> list[Any]:
 def _read(read_targets: Any, n_threads: int, index: int, X: Any, y: Any, weights: Any) -> Any:
     if X.shape[0] == 0 == len(y):
         return None
-    block = read_block(X, y, weights, read_targets)
+    block = read_block(X, y, weights, read_targets, n_threads)
     if block.is_weightless:
         block.refuse_non_finite()
         return None
-    return replace(block, index=index, n_threads=n_threads)
+    return replace(block, index=index)
 
 
 def _run(job: list[Callable[[Block], Any]], block: Block | None) -> Any:

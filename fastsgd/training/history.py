@@ -7,7 +7,8 @@ import numpy as np
 
 from fastsgd.compilation import Array
 
-FIELDS = np.dtype([(name, np.float64) for name in ("objective", "learning_rate", "seconds")])
+_NAMES = "objective", "learning_rate", "seconds"
+FIELDS = np.dtype([(name, np.float64) for name in _NAMES])
 _FIELDS_WITH_SCORE = np.dtype([*FIELDS.descr, ("validation_score", np.float64)])
 
 
@@ -41,5 +42,5 @@ class History:
             self._bar.update()
 
     def as_array(self) -> Array:
-        scored = self._rows and len(self._rows[0]) > len(FIELDS.descr)
+        scored = self._rows and len(self._rows[0]) > len(_NAMES)
         return np.array(self._rows, _FIELDS_WITH_SCORE if scored else FIELDS)

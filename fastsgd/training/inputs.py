@@ -1,5 +1,6 @@
 """Turning what the caller holds into checked blocks."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,9 @@ def is_dask(data: Any) -> bool:
     return hasattr(data, "__dask_graph__")
 
 
-def read_block(X: Any, y: Any, sample_weight: Any, read_targets: Callable[[Any], Array]) -> Block:
+def read_block(
+    X: Any, y: Any, sample_weight: Any, read_targets: Callable[[Any], Array], n_threads: int
+) -> Block:
     """Check everything but the finiteness of X, which the first pass over it reveals for free."""
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
@@ -36,7 +39,8 @@ def read_block(X: Any, y: Any, sample_weight: Any, read_targets: Callable[[Any],
             "Found input variables with inconsistent numbers of samples: "
             f"X has {matrix.shape[0]} rows and y has {len(targets)}. Give one target for each row."
         )
-    return Block(matrix, targets, read_weights(sample_weight, len(targets)), names=column_names(X))
+    weights = read_weights(sample_weight, len(targets))
+    return Block(matrix, targets, weights, n_threads=n_threads, names=column_names(X))
 
 
 def column_names(X: Any) -> list[Any] | None:
@@ -45,7 +49,7 @@ def column_names(X: Any) -> list[Any] | None:
 
 
 def _as_frame(X: Any) -> Any:
-    if isinstance(X, np.ndarray):
+    if isinstance(X, (np.ndarray, list)):
         return None
     frame = nw.from_native(X, eager_only=True, pass_through=True)
     return frame if isinstance(frame, nw.DataFrame) else None
@@ -53,6 +57,8 @@ def _as_frame(X: Any) -> Any:
 
 def read_features(X: Any) -> Matrix:
     """Return X as a numeric array or a checked CSR matrix, with at least one row and column."""
+    if type(X) is list:
+        X = np.asarray(X)
     if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf":
         return X
     if (frame := _as_frame(X)) is not None:
@@ -114,9 +120,11 @@ def _read_column(column: Any) -> Array:
 
 def read_numbers(values: Any, name: str) -> Array:
     """Return a finite float64 array of one or two dimensions."""
+    if type(values) is list:
+        values = np.asarray(values)
     if type(values) is np.ndarray and values.dtype.kind in "biuf" and 0 < values.ndim < 3:
         numbers = as_contiguous(values, np.float64)
-        if np.isfinite(np.vdot(numbers, numbers)):
+        if math.isfinite(np.vdot(numbers, numbers)):
             return numbers
     if np.ma.is_masked(values):
         raise ValueError(f"{name} has masked (missing) values. Drop those rows.")

@@ -17,17 +17,26 @@ def run_epochs(
 ) -> Iterator[bool]:
     """Advance all outputs together. After each epoch, yield whether it is the last."""
     for epoch in range(max_epochs):
-        running = [solver for solver in solvers if not solver.finished]
-        for solver in running:
-            solver.run_epoch()
-        score = None if validate is None else validate(models_of(solvers))
-        for solver in running:
-            solver.review(score)
-        history.add(sum(solver.objective for solver in solvers), running[0].rate, score)
-        finished = all(solver.finished for solver in running)
+        finished = run_epoch(solvers, history, validate)
         yield finished or epoch + 1 == max_epochs
         if finished:
             return
+
+
+def run_epoch(
+    solvers: Sequence[Solver], history: History, validate: Callable[[Array], float] | None
+) -> bool:
+    """Run one epoch of each unfinished solver. Return whether all are finished now."""
+    running = [solver for solver in solvers if not solver.finished]
+    for solver in running:
+        solver.run_epoch()
+    score = None if validate is None else validate(models_of(solvers))
+    finished = True
+    for solver in running:
+        solver.review(score)
+        finished &= solver.finished
+    history.add(sum([solver.objective for solver in solvers]), running[0].rate, score)
+    return finished
 
 
 def models_of(solvers: Sequence[Solver]) -> Array:

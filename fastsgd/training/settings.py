@@ -137,13 +137,13 @@ class Settings:
             )
         else:
             seed = seed if estimator.shuffle else 0
-            options = AutomaticOptions(tol, patience, estimator.batch_size, seed)
+            options = AutomaticOptions(tol, patience, estimator.batch_size, estimator.shuffle, seed)
         n_jobs = int(estimator.n_jobs or 1)
         n_threads = n_jobs if n_jobs > 0 else max(cpu_count() + 1 + n_jobs, 1)
         return cls(problem, options, min(n_threads, MAX_THREADS))
 
 
-def loss_of(estimator: Any) -> Loss:
+def _loss_of(estimator: Any) -> Loss:
     options = {name: getattr(estimator, name, None) for name in ("epsilon", "quantile", "power")}
     return get_loss(estimator.loss, **{k: v for k, v in options.items() if v is not None})
 
@@ -154,7 +154,9 @@ def _problem(estimator: Any, automatic: bool) -> Problem:
     alpha = 0.0 if estimator.penalty is None else float(estimator.alpha)
     ratio = float({"l1": 1, "elasticnet": estimator.l1_ratio}.get(estimator.penalty, 0))
     # The perceptron loss is least for the zero model, which no one wants. Its margin is the fix.
-    loss = get_loss("hinge") if automatic and estimator.loss == "perceptron" else loss_of(estimator)
+    loss = (
+        get_loss("hinge") if automatic and estimator.loss == "perceptron" else _loss_of(estimator)
+    )
     return Problem(loss, alpha * ratio, alpha * (1 - ratio), bool(estimator.fit_intercept))
 
 

@@ -43,7 +43,8 @@ class Values:
             )
 
     def select(self, block: Block, output: int, loss: Loss) -> Block:
-        self.check_same(self.of(block))
+        if block.y.size != self.n_outputs * len(block.y):
+            self.check_same(self.of(block))
         y = block.y if block.y.ndim == 1 else as_contiguous(block.y[:, output], np.float64)
         loss._check_targets(y[block.weights > 0] if len(block.weights) else y)
         return block if y is block.y else replace(block, y=y)
@@ -93,6 +94,7 @@ class Labels:
 
     @staticmethod
     def read(y: Any) -> Array:
+        y = np.asarray(y) if type(y) is list else y
         if type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biuU":
             return y
         labels = column_or_1d(y, warn=True)
