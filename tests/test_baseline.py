@@ -4,13 +4,10 @@ import math
 import sys
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
-
-sys.path.append(str(Path(__file__).parents[1]))  # The benchmarks are not installed.
 
 from benchmarks.race.entrants import ENTRANTS, Entrant
 from benchmarks.race.heats import Run, run_peer, shortest_run

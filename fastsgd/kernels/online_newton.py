@@ -26,8 +26,8 @@ RIDGE_WEIGHT = GAUGE_LENGTH  # The weight of rows that the L2 penalty in A alrea
 
 # A column's prior, in rows at its largest value so far. The squared loss needs next to none.
 PRIOR_ROWS, _SQUARED_PRIOR_ROWS = 0.25, 1e-9
-# The penalty is topped up whenever the weight has grown by this factor, at O(d^3) a time.
-_RIDGE_GROWTH = 1.1
+# The penalty in A is kept within this factor of the true one. Topping it up costs O(d^3).
+_RIDGE_SLACK = 1.025
 
 
 @Kernel
@@ -89,7 +89,7 @@ def online_newton(
             curvature = loss_terms(loss, y[row], margin)[2]
         observe_curvature(gauge, rule, curvature)
         _absorb(state, d, 0, weight * curvature)
-        if rule.l2 and gauge[WEIGHT] > _RIDGE_GROWTH * gauge[RIDGE_WEIGHT]:
+        if rule.l2 and gauge[WEIGHT] > _RIDGE_SLACK * gauge[RIDGE_WEIGHT]:
             _add_ridge(state, d, rule.l2)
 
     check, result[d] = 0.0, model[d]
@@ -168,8 +168,9 @@ def _widen_prior(state: Array, d: int, strength: float) -> None:
 @helper
 def _add_ridge(state: Array, d: int, l2: float) -> None:
     """The penalty is d more rows of least squares, each asking one weight to be zero."""
-    weight = l2 * (state[GAUGE, WEIGHT] - state[GAUGE, RIDGE_WEIGHT])
-    state[GAUGE, RIDGE_WEIGHT] = state[GAUGE, WEIGHT]
+    covered = _RIDGE_SLACK * state[GAUGE, WEIGHT]
+    weight = l2 * (covered - state[GAUGE, RIDGE_WEIGHT])
+    state[GAUGE, RIDGE_WEIGHT] = covered
     for j in range(d):
         _set_unit(state[WORK], j)
         _absorb(state, d, j, weight, WORK)

@@ -1,14 +1,10 @@
 """Timings of the kernels. They are skipped unless pytest is given --benchmark-only."""
 
-import sys
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
 from threadpoolctl import threadpool_limits
-
-sys.path.append(str(Path(__file__).parents[2]))  # The benchmarks are not installed.
 
 from benchmarks.support import generated
 from benchmarks.support.passes import PASSES, one_pass

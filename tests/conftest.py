@@ -1,0 +1,13 @@
+import pytest
+from hypothesis import settings
+from threadpoolctl import threadpool_limits
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _one_blas_thread():
+    """On small matrices, BLAS threads only wait for each other."""
+    with threadpool_limits(1):
+        yield

@@ -1,0 +1,147 @@
+"""The public kernels against the naive reference."""
+
+import numpy as np
+import pytest
+import reference
+import scipy.sparse as sp
+from hypothesis import given
+from hypothesis import strategies as st
+from numba import njit
+from numpy.testing import assert_allclose, assert_array_equal
+from support import plain_table
+
+from fastsgd import DivergenceError
+from fastsgd.kernels import full_batch_step, minibatch_epoch, parallel_epoch, sgd_epoch
+from fastsgd.losses import get_loss
+
+EXACT = {"rtol": 1e-10, "atol": 1e-12}
+
+
+def csr64(X):
+    X = sp.csr_array(X)
+    X.indices, X.indptr = X.indices.astype(np.int64), X.indptr.astype(np.int64)
+    return X
+
+
+def run(kernel, X, y, *arguments, **options):
+    model = np.linspace(-1, 1, X.shape[1] + 1)
+    loss = kernel(X, y, model[:-1], model[-1:], *arguments, **options)
+    return model, loss
+
+
+def assert_matches(result, X, y, *arguments, **options):
+    model, loss = reference.epoch(X, y, np.linspace(-1, 1, X.shape[1] + 1), *arguments, **options)
+    assert_allclose(result[0], model, **EXACT)
+    assert_allclose(result[1], loss, **EXACT)
+
+
+@pytest.mark.parametrize("layout", [np.asarray, sp.csr_array])
+@given(
+    shape=st.tuples(st.integers(1, 70), st.integers(1, 35)),
+    size=st.sampled_from([1, 1, 2, 5, 16, 100]),
+    loss=st.sampled_from(list(reference.LOSSES)),
+    l1=st.sampled_from([0, 0.05]),
+    l2=st.sampled_from([0, 0.3, 40]),
+    density=st.sampled_from([0.05, 1]),
+    weighted=st.booleans(),
+)
+def test_odd_shapes_empty_rows_and_all_options(
+    layout, shape, size, loss, l1, l2, density, weighted
+):
+    X, y = plain_table(*shape, density)
+    y = np.sign(y - 2) if loss == "log_loss" else y
+    generator = np.random.default_rng(1)
+    order = generator.integers(len(y), size=2 * len(y))
+    rates = generator.uniform(0, 0.03, -(-len(order) // size))
+    options = {"loss": loss, "l1": l1, "l2": l2}
+    options["sample_weight"] = generator.uniform(0.1, 2, len(y)) if weighted else None
+    result = run(minibatch_epoch, layout(X), y, order, rates, size, **options)
+    assert_matches(result, X, y, order, rates, size, **options)
+
+
+@pytest.mark.parametrize(
+    ("layout", "dtype"), [(np.asarray, "f8"), (np.asfortranarray, "f4"), (csr64, "f4")]
+)
+@pytest.mark.parametrize("d", [1, 8, 13, 40])
+def test_each_kernel(layout, dtype, d):
+    X, y = plain_table(50, d, 0.6)
+    X, order = X.astype(dtype), np.random.default_rng(0).permutation(50)
+    assert_matches(run(sgd_epoch, layout(X), y, order, 0.01), X, y, order, 0.01, 1)
+    assert_matches(run(minibatch_epoch, layout(X), y, order, 0.1, 8), X, y, order, 0.1, 8)
+    assert_matches(run(parallel_epoch, layout(X), y, order, 0.1, 8, 1), X, y, order, 0.1, 8)
+    assert_matches(run(full_batch_step, layout(X), y, 0.1), X, y, np.arange(50), 0.1, 50)
+
+
+def test_an_epoch_of_many_slices_is_still_one_run():
+    X, y = plain_table(50, 3)
+    order = np.random.default_rng(0).integers(50, size=300_000)
+    result = run(minibatch_epoch, X, y, order, 0.01, 100, l1=0.1, l2=0.1)
+    assert_matches(result, X, y, order, 0.01, 100, l1=0.1, l2=0.1)
+
+
+def test_threads_average_the_models_of_their_slices():
+    X, y = plain_table(60)
+    start, order = np.linspace(-1, 1, 8), np.arange(60)
+    ends = [reference.epoch(X, y, start, part, 0.05, 5)[0] for part in np.split(order, 3)]
+    first, again = (run(parallel_epoch, X, y, order, 0.05, 5, 3)[0] for _ in range(2))
+    assert_allclose(first, np.mean(ends, axis=0), **EXACT)
+    assert_array_equal(first, again)
+
+
+def test_inside_njit():
+    @njit
+    def own(X, y, coef, intercept, order, loss):
+        sgd_epoch(X, y, coef, intercept, order, 0.01)
+        minibatch_epoch(X, y, coef, intercept, order, 0.1, 7, loss=loss, l1=0.01)
+        return full_batch_step(X, y, coef, intercept, 0.2)
+
+    X, y = plain_table(30)
+    order, loss = np.arange(30)[::-1].copy(), get_loss("absolute_error").compiled
+    model = reference.epoch(X, y, np.linspace(-1, 1, 8), order, 0.01, 1)[0]
+    model = reference.epoch(X, y, model, order, 0.1, 7, "absolute_error", 0.01)[0]
+    model, mean_loss = reference.epoch(X, y, model, order, 0.2, 30)
+    result = run(own, X, y, order, loss)
+    assert_allclose(result[0], model, **EXACT)
+    assert result[1] == pytest.approx(mean_loss, rel=1e-10)
+    with pytest.raises(ValueError, match="out of range"):
+        run(own, X, y, order + 1, loss)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"order": [0, 10]}, "out of range"),
+        ({"order": [-1]}, "out of range"),
+        ({"order": [0.5]}, "integer"),
+        ({"y": np.zeros(9)}, "y must have shape"),
+        ({"y": np.full(10, np.inf)}, "y contains NaN or infinity"),
+        ({"X": np.full((10, 7), np.nan)}, "X contains NaN"),
+        ({"X": np.zeros((0, 7)), "y": []}, "no rows"),
+        ({"X": np.zeros((10, 8))}, "coef must have shape"),
+        ({"intercept": 0.0}, "updated in place"),
+        ({"eta": np.ones(3)}, "one rate for each update"),
+        ({"eta": -1}, "not negative"),
+        ({"sample_weight": -np.ones(10)}, "sample_weight"),
+        ({"loss": "cubic"}, "Unknown loss"),
+        ({"eta": 1e200}, "diverged"),
+    ],
+)
+def test_bad_input_is_named_and_changes_nothing(change, message):
+    X, y = plain_table(10)
+    coef = np.ones(7)
+    given = {"X": X, "y": y, "intercept": np.zeros(1), "order": np.arange(10), "eta": 0.1}
+    with pytest.raises(DivergenceError if message == "diverged" else ValueError, match=message):
+        sgd_epoch(coef=coef, **given | change)
+    assert_array_equal(coef, 1)
+
+
+@pytest.mark.parametrize("kind", [sp.csr_array, sp.csc_array])
+@pytest.mark.parametrize(
+    ("part", "value"), [("indices", 99), ("indices", -1), ("indptr", 10**6), ("indptr", -2)]
+)
+def test_corrupt_indices_are_refused(kind, part, value):
+    X, y = plain_table(10)
+    X = kind(X)
+    getattr(X, part)[3] = value
+    with pytest.raises(ValueError, match="corrupt"):
+        run(sgd_epoch, X, y, np.arange(10), 0.1)

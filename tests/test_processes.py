@@ -1,0 +1,115 @@
+"""Life in real processes: caches, threads, fork and Ctrl-C."""
+
+import os
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from numpy.testing import assert_array_equal
+from support import output_of, plain_table, run_python, start_python
+
+import fastsgd
+
+# Prints the weight after one step, and whether anything was compiled.
+ONE_STEP = """
+    import sys
+    import numpy as np
+    from numba.core import event
+    from fastsgd.kernels import sgd_epoch
+    coef = np.zeros(1)
+    with event.install_recorder("numba:run_pass") as recorder:
+        sgd_epoch(np.ones((1, 1), *sys.argv[1:]), [1], coef, np.zeros(1), [0], 0.5)
+    assert "sklearn" not in sys.modules
+    print(coef[0], bool(recorder.buffer))
+"""
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """A copy of the package without a cache, which a child started in tmp_path imports."""
+    ignore = shutil.ignore_patterns("__pycache__")
+    return shutil.copytree(Path(fastsgd.__file__).parent, tmp_path / "fastsgd", ignore=ignore)
+
+
+def test_a_second_process_compiles_nothing_unless_a_callee_has_changed(installed, tmp_path):
+    options = {"cwd": tmp_path, "NUMBA_CACHE_DIR": tmp_path / "cache"}
+    assert run_python(ONE_STEP, **options) == "0.5 True"
+    assert run_python(ONE_STEP, **options) == "0.5 False"
+    formulas = installed / "formulas.py"
+    formulas.write_text(formulas.read_text().replace("= 1 / (1 + width)", "= 3 / (1 + width)"))
+    assert run_python(ONE_STEP, **options) == "1.5 True"
+
+
+def test_no_writable_cache(installed, tmp_path):
+    # A file in a folder's place stops even the superuser, whom permissions would not.
+    blocked = installed / "kernels" / "__pycache__"
+    blocked.touch()
+    folders = dict.fromkeys(["NUMBA_CACHE_DIR", "HOME", "XDG_CACHE_HOME"], blocked)
+    assert run_python(ONE_STEP, cwd=tmp_path, **folders) == "0.5 True"
+    assert not list(tmp_path.rglob("*.nbi"))
+
+
+def test_eight_processes_at_once_on_a_cold_cache(tmp_path):
+    children = [start_python(ONE_STEP, t, NUMBA_CACHE_DIR=tmp_path) for t in ["f4", "f8"] * 4]
+    assert [output_of(child).split()[0] for child in children] == ["0.5"] * 8
+    assert run_python(ONE_STEP, "f4", NUMBA_CACHE_DIR=tmp_path) == "0.5 False"
+
+
+@pytest.mark.parametrize("options", [{}, {"eta0": 0.01, "tol": None, "max_iter": 2}])
+def test_threaded_fits_from_several_python_threads(options):
+    X, y = plain_table(150_000, 8)
+
+    def fit(seed):
+        return fastsgd.SGDRegressor(**options, n_jobs=2, random_state=seed).fit(X, y).coef_
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_array_equal(list(pool.map(fit, range(4))), list(map(fit, range(4))))
+
+
+@posix_only
+def test_threads_work_after_fork():
+    code = """
+        import os, signal
+        import numpy as np
+        from fastsgd.kernels import parallel_epoch
+
+        def epoch():
+            given = np.eye(8), np.ones(8), np.zeros(8), np.zeros(1), np.arange(8)
+            return parallel_epoch(*given, 0.1, 1, 2)
+
+        expected = epoch()
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(epoch() != expected)
+        print(os.wait()[1])
+    """
+    assert run_python(code) == "0"
+
+
+@posix_only
+def test_ctrl_c_stops_a_fit_and_leaves_the_last_model():
+    code = """
+        import signal, threading
+        import numpy as np
+        from fastsgd import SGDRegressor
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        X = np.random.default_rng(0).normal(size=(200_000, 8))
+        for rate in ("auto", "constant"):
+            model = SGDRegressor(learning_rate=rate, tol=None, max_iter=2, n_jobs=2)
+            coef = model.fit(X, X[:, 0]).coef_
+            try:
+                threading.Timer(0.2, print, ["fitting"], {"flush": True}).start()
+                model.set_params(max_iter=10**9).fit(X[:, :7], X[:, 1])
+            except KeyboardInterrupt:
+                print(model.coef_ is coef and model.n_features_in_, flush=True)
+    """
+    with start_python(code) as child:
+        for _ in range(2):
+            assert child.stdout.readline() == "fitting\n"
+            child.send_signal(signal.SIGINT)
+            assert child.stdout.readline() == "8\n"
+    assert child.returncode == 0

@@ -1,0 +1,110 @@
+import os
+import signal
+
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+from distributed import Client, LocalCluster
+from numpy.testing import assert_allclose, assert_array_equal
+from support import assert_optimal, one_hot_table, plain_table, raw_table
+
+from benchmarks.oracles import Task
+from benchmarks.robustness import estimator_for
+from fastsgd import SGDClassifier, SGDRegressor
+
+UNEVEN = 700, 0, 1, 299, 500
+
+
+def partitioned(*arrays, sizes=UNEVEN):
+    return [da.from_array(array, (sizes, *array.shape[1:]), asarray=False) for array in arrays]
+
+
+def sorted_task(loss):
+    X, y = raw_table(1500, loss=loss)
+    return Task(X[np.argsort(y)], np.sort(y), loss)
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "poisson", "log_loss", "hinge"])
+def test_uneven_empty_and_sorted_partitions(loss):
+    task = sorted_task(loss)
+    assert_optimal(task, estimator_for(task).fit(*partitioned(task.X, task.y)))
+
+
+def test_wide_sparse_partitions():
+    X, y = one_hot_table(20_000, 1200)
+    parts = partitioned(sp.csr_matrix(X[np.argsort(y)]), np.sort(y), sizes=5000)
+    with dask.config.set(scheduler="synchronous"):
+        model = SGDRegressor(random_state=0).fit(*parts)
+    whole = SGDRegressor(tol=1e-8, random_state=0).fit(X, y)
+    assert model.history_["objective"][-1] == pytest.approx(whole.history_["objective"][-1], 2e-4)
+    assert_allclose(model.predict(parts[0]).compute(), model.predict(X[np.argsort(y)]))
+
+
+def test_frames_predict_and_score():
+    X, y = raw_table()
+    frame = pd.DataFrame(X, columns=list("abcdef"))
+    frame = frame.assign(y=y, label=np.where(y > 50, "up", "down"))
+    lazy, frame = dd.from_pandas(frame, npartitions=5).query("index > 90"), frame[91:]
+    for model, target in ((SGDRegressor(), "y"), (SGDClassifier("log_loss"), "label")):
+        given, known = ((table[list("abcdef")], table[target]) for table in (lazy, frame))
+        model.fit(*given)
+        assert list(model.feature_names_in_) == list("abcdef")
+        assert list(model.predict(given[0]).compute()) == pytest.approx(model.predict(known[0]))
+        assert model.score(*given) == pytest.approx(model.score(*known))
+        assert model.score(*known) > 0.8
+
+
+def test_split_columns_and_targets_in_other_chunks():
+    X, y = raw_table()
+    weights = np.arange(400.0)
+    model = SGDRegressor().fit(da.from_array(X, (90, 2)), da.from_array(y, 70), None, None, weights)
+    assert_optimal(Task(X, y, weights=weights), model)
+
+
+def test_a_schedule_averages_the_partitions():
+    X, y = plain_table(1500)
+    model = SGDRegressor(eta0=0.05, random_state=0, tol=None, max_iter=10)
+    assert_optimal(Task(X, y), model.fit(*partitioned(X, y)), 0.05)
+
+
+def test_faults_are_named():
+    X, y = raw_table(1500)
+    with pytest.raises(ValueError, match="1500 rows, but y has 1499"):
+        SGDRegressor().fit(*partitioned(X), y[1:])
+    X[-1, 2] = np.nan
+    with pytest.raises(ValueError, match=r"NaN.*column 2"):
+        SGDRegressor().fit(*partitioned(X, y))
+
+
+def test_a_cluster_gives_the_same_bits_even_if_a_worker_is_killed(monkeypatch):
+    from fastsgd.training.dask_source import DaskSource
+
+    task = sorted_task("poisson")
+    data, model = partitioned(task.X, task.y), estimator_for(task, random_state=0)
+    expected = model.fit(*data).coef_
+    cluster = LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+    )
+    with cluster, Client(cluster) as client:
+        assert_array_equal(model.fit(*data).coef_, expected)
+        victim, total, rounds = min(client.run(os.getpid).values()), DaskSource.total, []
+
+        def total_with_a_death(source, *arguments):
+            rounds.append(client.has_what())
+            if len(rounds) == 4:
+                os.kill(victim, signal.SIGKILL)
+            return total(source, *arguments)
+
+        monkeypatch.setattr(DaskSource, "total", total_with_a_death)
+        assert_array_equal(model.fit(*data).coef_, expected)
+        assert len(rounds) > 4
+        assert all(rounds[3].values())  # Both workers held partitions.
+        assert victim not in client.run(os.getpid).values()
