@@ -17,6 +17,7 @@ from fastsgd.solvers.automatic import automatic_solver
 from fastsgd.solvers.ground import AutomaticOptions
 from fastsgd.solvers.problem import Block, Solver, Source
 from fastsgd.solvers.scheduled import ScheduledSolver
+from fastsgd.solvers.sources import MemorySource, StreamSource
 from fastsgd.training import callbacks, holdout
 from fastsgd.training.history import History
 from fastsgd.training.inputs import column_names, is_dask, read_block, read_features, read_start
@@ -25,7 +26,6 @@ from fastsgd.training.prediction import margins
 from fastsgd.training.resumption import fingerprint, resumed_solvers
 from fastsgd.training.settings import Settings, draw_seed
 from fastsgd.training.single_rows import KeptSettings, RowLearner, is_few_clean_rows
-from fastsgd.training.sources import MemorySource, StreamSource
 from fastsgd.training.streams import Passes
 
 # Raise it, and migrate in __setstate__, whenever the meaning of a pickled attribute changes.

@@ -17,9 +17,9 @@ from fastsgd.kernels.matrices import as_matrix, entries_per_row
 from fastsgd.losses import Loss, get_loss
 from fastsgd.solvers.problem import Block
 from fastsgd.solvers.scheduled import ScheduledOptions
+from fastsgd.solvers.sources import MemorySource
 from fastsgd.training.inputs import is_dask, read_block
 from fastsgd.training.settings import CONSTRAINTS, Settings, check_parameter, draw_seed
-from fastsgd.training.sources import MemorySource
 
 __all__ = ["RangeTestResult", "lr_range_test"]
 

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple, TypeAlias
 
 from fastsgd.compilation import Array, Kernel, Output, helper
-from fastsgd.kernels.lanes import prefetch
+from fastsgd.kernels.lanes import prefetch, quotient
 from fastsgd.kernels.loss_calls import loss_terms
 from fastsgd.kernels.optimizers import SGD, bias_corrections, optimizer_step
 from fastsgd.kernels.rows import (
@@ -15,6 +15,7 @@ from fastsgd.kernels.rows import (
     list_columns,
     listed_column,
     lookahead,
+    row_at,
     squared_norm,
 )
 from fastsgd.kernels.truncation import OWED, missed_truncations, record, truncation
@@ -67,7 +68,7 @@ def descend(
     """
     scale, averaging_weight, intercept, intercept_sum = 1.0, 0.0, model[d], 0.0
     loss_sum = weight_sum = 0.0
-    ahead, last_position = lookahead(X), len(order) - 1
+    ahead = lookahead(X)
     batch_size = 1 if batch is None else rule.batch_size
     update = 0
     for start in range(0, len(order), batch_size):
@@ -78,8 +79,8 @@ def descend(
             _catch_up(X, model, batch[1], n_listed, lasso, update, iterate_sum)
 
         slope_sum = 0.0
-        for position in range(start, stop):
-            row, upcoming = order[position], order[min(position + ahead, last_position)]
+        for position in range(start, start + 1 if batch is None else stop):
+            row, upcoming = row_at(order, position), row_at(order, position + ahead)
             prefetch(y, upcoming)
             margin = scale * dot(X, row, model, None, upcoming) + intercept
             value, slope, _ = loss_terms(loss, y[row], margin)
@@ -94,7 +95,7 @@ def descend(
                 slope *= weight
             loss_sum += weight * value
             weight_sum += weight
-            slope_sum += slope
+            slope_sum = slope if batch is None else slope_sum + slope
             if batch is not None:
                 add_row(X, row, slope, batch[0], None, upcoming)
 
@@ -109,7 +110,7 @@ def descend(
             else:
                 scale *= shrink
             if batch is None:
-                add_row(X, row, slope_sum * (-eta / scale), model, None, upcoming)
+                add_row(X, row, slope_sum * quotient(-eta, scale), model, None, upcoming)
             else:
                 _apply(
                     X, model, batch, n_listed, -eta * mean / scale, iterate_sum, averaging_weight

@@ -152,6 +152,16 @@ def prefetch(typing_context: Any, array: Any, position: Any) -> Any:
     return types.void(array, types.int64), generate
 
 
+@intrinsic
+def quotient(typing_context: Any, numerator: Any, denominator: Any) -> Any:
+    """Divide here and now. Left to itself, LLVM moves the division onto the critical path."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _call(builder, "llvm.arithmetic.fence.f64", ir.DoubleType(), [builder.fdiv(*values)])
+
+    return types.float64(types.float64, types.float64), generate
+
+
 def _define_arithmetic(operation: Any, instruction: str) -> None:
     @intrinsic
     def apply(typing_context: Any, left: Any, right: Any) -> Any:

@@ -18,6 +18,7 @@ from fastsgd.kernels.rows import (
     add_scaled_row,
     dot,
     lookahead,
+    row_at,
     squared_norm,
 )
 from fastsgd.losses import SQUARED_ADDRESS, CompiledLoss
@@ -66,9 +67,9 @@ def measure(
     X, y, _, _, centre = table
     gradient, first, second = sums[0], sums[1], sums[2]
     exact = smoothed = squares = gap = slope_sum = curvature_sum = 0.0
-    ahead, last = lookahead(X), len(rows) - 1
-    for position, row in enumerate(rows):
-        upcoming = rows[min(position + ahead, last)]
+    ahead = lookahead(X)
+    for position in range(len(rows)):
+        row, upcoming = row_at(rows, position), row_at(rows, position + ahead)
         prefetch(y, upcoming)
         margin = dot(X, row, model, centre, upcoming) + model[d]
         weight, offset, (value, slope, curvature) = _weighted_terms(
@@ -109,9 +110,9 @@ def curvature_product(
     """Add sum(s * h * (x . direction) * x): how the gradient of these rows changes on a move."""
     X, _, _, _, centre = table
     factor_sum = 0.0
-    ahead, last = lookahead(X), len(rows) - 1
-    for position, row in enumerate(rows):
-        upcoming = rows[min(position + ahead, last)]
+    ahead = lookahead(X)
+    for position in range(len(rows)):
+        row, upcoming = row_at(rows, position), row_at(rows, position + ahead)
         margin = 0.0
         if loss.address != SQUARED_ADDRESS:
             margin = dot(X, row, model, centre, upcoming) + model[d]
@@ -136,9 +137,10 @@ def describe_rows(
 ) -> None:
     """Write each row's slope, its weighted curvature, and its squared length in ``metric``."""
     X, _, _, _, centre = table
-    ahead, last = lookahead(X), len(rows) - 1
-    for position, row in enumerate(rows):
-        margin = dot(X, row, model, centre, rows[min(position + ahead, last)]) + model[d]
+    ahead = lookahead(X)
+    for position in range(len(rows)):
+        row, upcoming = row_at(rows, position), row_at(rows, position + ahead)
+        margin = dot(X, row, model, centre, upcoming) + model[d]
         weight, _, (_, slope, curvature) = _weighted_terms(table, row, margin, loss, reading)
         length = squared_norm(X, row, metric, centre) if len(metric) and weight else 0.0
         described[0, position] = slope
@@ -166,12 +168,13 @@ def dual_pass(
     holds each row's u, the conjugate of its loss at u, and x' M^-1 x.
     """
     X, y, weights, _, centre = table
-    ahead, last = lookahead(X), len(rows) - 1
-    for position, row in enumerate(rows):
+    ahead = lookahead(X)
+    for position in range(len(rows)):
+        row, upcoming = row_at(rows, position), row_at(rows, position + ahead)
         weight = reading.weight_scale * (weights[row] if len(weights) else 1.0)
         if weight == 0:
             continue
-        margin = dot(X, row, model, centre, rows[min(position + ahead, last)]) + model[d]
+        margin = dot(X, row, model, centre, upcoming) + model[d]
         for k in range(len(along)):
             margin += projections[row, k] * along[k]
         old, width = state[0, row], weight * state[2, row]

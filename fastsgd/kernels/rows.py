@@ -32,6 +32,12 @@ def _by_layout(dense: Callable[..., Any], sparse: Callable[..., Any]) -> Callabl
 
 
 @helper
+def row_at(order: Array, position: int) -> int:
+    """Return an entry of ``order``, or its last, in a way that needs no test for a minus sign."""
+    return order[np.uint64(min(position, len(order) - 1))] & (2**63 - 1)
+
+
+@helper
 def _lanes_at(X: Array, row: int, column: int, count: int, centre: Array | None) -> Any:
     position = row * X.shape[1] + column
     lanes = load(X, position) if count == WIDTH else load_first(X, position, count)

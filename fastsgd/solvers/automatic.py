@@ -6,14 +6,22 @@ from fastsgd.compilation import Array
 from fastsgd.solvers.dual import DualSolver
 from fastsgd.solvers.ground import AutomaticOptions, Ground
 from fastsgd.solvers.online import NEWTON_LIMIT
-from fastsgd.solvers.preconditioning import FULL_LIMIT
+from fastsgd.solvers.pilot import fly_pilot
+from fastsgd.solvers.preconditioning import FULL_LIMIT, ROW_SAMPLE_ENTRIES
 from fastsgd.solvers.primal import PrimalSolver
 from fastsgd.solvers.problem import Problem, Solver, Source
+from fastsgd.solvers.sources import MemorySource
 
 
 def automatic_solver(
     source: Source, problem: Problem, options: AutomaticOptions, start: Array | None
 ) -> Solver:
+    if start is None and isinstance(source, MemorySource) and options.batch_size == "auto":
+        pilot = fly_pilot(source.block, problem, options)
+        if pilot is not None:
+            ground = Ground(source, problem, pilot.model)
+            if ground.first.objective <= 2 * pilot.constant_objective:
+                return PrimalSolver(ground, options, pilot.preconditioner)
     ground = Ground(source, problem, start)
     dual = source.in_memory and problem.l2 > 0 and not problem.l1 and _suits_dual(ground)
     return DualSolver(ground, options) if dual else PrimalSolver(ground, options)
@@ -25,5 +33,6 @@ def _suits_dual(ground: Ground) -> bool:
     n_columns = int(np.count_nonzero(ground.first.curvature.second))
     if loss._piecewise:
         return n_columns > min(max(n_rows, NEWTON_LIMIT), FULL_LIMIT)
-    # Here the primal solver would build a costly preconditioner anew in every round.
-    return not (loss._quadratic or ground.sparse) and n_columns > max(4 * n_rows, FULL_LIMIT)
+    # The primal solver needs all rows in its preconditioner here, and a new one if the loss bends.
+    cheap = loss._quadratic and ground.summary.n_entries <= ROW_SAMPLE_ENTRIES
+    return not (cheap or ground.sparse) and n_columns > max(4 * n_rows, FULL_LIMIT)

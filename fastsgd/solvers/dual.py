@@ -44,7 +44,7 @@ class DualSolver(GroundedSolver):
         for _ in range(n_sweeps):
             self._move_pivot()
             self._sweep(moving)
-        self._point = self._ground.objective.at(self._model, self._point.curvature)
+        self.point = self._ground.objective.at(self._model, self.point.curvature)
         self.converged = self._duality_gap() <= self._allowed_gap()
         self._move_pivot()
 

@@ -114,7 +114,7 @@ class GroundedSolver:
 
     def __init__(self, ground: Ground, options: AutomaticOptions) -> None:
         self._ground, self._options, self._problem = ground, options, ground.problem
-        self._point = ground.first
+        self.point = ground.first
         self._plateau = Plateau()
         self._on_kinks = self._problem.loss._kinked
         self.n_rows, self.rate = ground.summary.n_rows, 1.0
@@ -122,14 +122,14 @@ class GroundedSolver:
 
     @property
     def objective(self) -> float:
-        return self._point.objective
+        return self.point.objective
 
     @property
     def model(self) -> Array:
-        return self._ground.to_caller(self._point.model)
+        return self._ground.to_caller(self.point.model)
 
     def _noise(self) -> float:
-        return self._ground.resolution(self._point, self._on_kinks)
+        return self._ground.resolution(self.point, self._on_kinks)
 
     def _allowed_gap(self) -> float:
         return (self._options.tol or 0.0) * abs(self.objective) + self._noise()
@@ -144,4 +144,4 @@ class GroundedSolver:
         self.finished |= self.converged
 
     def conclude(self) -> dict[str, Any]:
-        return self._ground.handover(self._point)
+        return self._ground.handover(self.point)

@@ -4,11 +4,12 @@ All work on centred columns, which takes the intercept out of the problem.
 """
 
 from collections.abc import Callable
+from copy import copy
 from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.linalg import cho_factor, cho_solve, eigh, lapack
+from scipy.linalg import blas, cho_factor, cho_solve, eigh, lapack
 
 from fastsgd.compilation import Array
 from fastsgd.kernels.matrices import Matrix
@@ -80,16 +81,28 @@ class ColumnBlock(Preconditioner):
         empty = self._scale == 0
         self._scale[empty] = 1.0
         self._ridge = np.where(empty, 1.0, l2 * self._scale**2)
-        metric = gram * self._scale * self._scale[:, None]
+        metric = gram * self._scale
+        metric *= self._scale[:, None]
         metric[np.diag_indices_from(metric)] += self._ridge
-        roots = _cholesky_roots(metric)
-        self._nearly_singular = roots is None
-        if roots is None:
+        # R with R' R = the standardised P. The inverse is that of P, or if P is nearly
+        # singular that of R', which holds twice the digits.
+        factors = _root_and_inverse(metric)
+        self._nearly_singular = factors is None
+        if factors is None:
             relative_offsets = offsets * self._scale * np.sqrt(curvature.total)
-            roots = self._careful_roots(metric, relative_offsets, remeasure)
-        # R and S with R' R = the standardised P, and S' S = P^-1.
-        self._root, self._inverse_root = roots[0], roots[1] * self._scale
+            factors = self._careful_roots(metric, relative_offsets, remeasure)
+        self._root, self._inverse = factors
         self.cost = 2 * gram.size
+
+    def lent_to(self, curvature: Curvature) -> "ColumnBlock | None":
+        """Return this matrix for use on other rows, if their columns look the same."""
+        low, high = self.curvature.variance / 1.5, self.curvature.variance * 1.5
+        alike = np.all((low <= curvature.variance) & (curvature.variance <= high))
+        if self._nearly_singular or not alike:
+            return None
+        lent = copy(self)
+        lent.curvature, lent.exact = curvature, False
+        return lent
 
     def _careful_roots(
         self, metric: Array, relative_offsets: Array, remeasure: Callable[[Array], Array]
@@ -109,7 +122,12 @@ class ColumnBlock(Preconditioner):
 
     def _solve(self, gradient: Array) -> Array:
         move = gradient * self.inverse_diagonal
-        move[self.head] = (self._inverse_root @ gradient[self.head]) @ self._inverse_root
+        head = gradient[self.head] * self._scale
+        if self._nearly_singular:
+            head = (self._inverse @ head) @ self._inverse
+        else:
+            head = blas.dsymv(1.0, self._inverse, head)
+        move[self.head] = head * self._scale
         return move
 
     @cached_property
@@ -124,13 +142,13 @@ class ColumnBlock(Preconditioner):
         return target
 
 
-def _cholesky_roots(matrix: Array) -> tuple[Array, Array] | None:
-    """Return roots of the matrix and of its inverse, or None if the matrix has weak directions."""
-    factor, failed = lapack.dpotrf(matrix, lower=True, clean=True)
+def _root_and_inverse(matrix: Array) -> tuple[Array, Array] | None:
+    """Return the upper triangles of both, or None if the matrix has weak directions."""
+    root, failed = lapack.dpotrf(matrix.T, clean=True)
     if failed:
         return None
-    inverse = lapack.dtrtri(factor, lower=True)[0]
-    return (factor.T, inverse) if np.einsum("ij,ij", inverse, inverse) < 1 / _WEAK else None
+    inverse = lapack.dpotri(root)[0]
+    return (root, inverse) if np.trace(inverse) < 1 / _WEAK else None
 
 
 class RowSample(Preconditioner):

@@ -23,11 +23,16 @@ _LAST_RESORT_LIMIT, _FAILURES_BEFORE_FULL = 4096, 30
 _SPARSE_HEAD = 512
 _ROWS_PER_COLUMN = 6
 _SAMPLE_ENTRIES = 1 << 19  # A sample this small costs next to nothing.
-_ROW_SAMPLE_ENTRIES = 1 << 24
+ROW_SAMPLE_ENTRIES = 1 << 24
 # When a pass means reading a disk or a cluster, a Hessian this narrow is cheaper than another.
 _NARROW = 300
 # The most that a small penalty may raise the caution of the stopping test when n > d.
 _TALL_BLINDNESS = 1e3
+
+
+def sample_size(n_columns: int, row_entries: float) -> float:
+    """Return how many rows a full preconditioner for this many columns is first built from."""
+    return max(_ROWS_PER_COLUMN * n_columns, _SAMPLE_ENTRIES / min(row_entries, n_columns))
 
 
 class Preconditioning:
@@ -88,8 +93,7 @@ class Preconditioning:
     def _column_block(self, objective: Objective, all_rows: Sampling) -> ColumnBlock:
         source, l2, head = objective.source, objective.problem.l2, all_rows.columns
         variance = all_rows.curvature.variance[head]
-        cheap_rows = _SAMPLE_ENTRIES / min(self._row_entries, len(variance))
-        size = self._growth * max(_ROWS_PER_COLUMN * len(variance), cheap_rows)
+        size = self._growth * sample_size(len(variance), self._row_entries)
         exact = self._n_rows <= 2 * size or (not source.in_memory and len(variance) <= _NARROW)
         sampling = all_rows if exact else self._of_size(all_rows, size)
         gram = source.total(sample_gram, sampling)
@@ -130,7 +134,7 @@ class Preconditioning:
 
     @property
     def _row_budget(self) -> float:
-        return float(np.clip(_ROW_SAMPLE_ENTRIES / self._row_entries, 32, FULL_LIMIT))
+        return float(np.clip(ROW_SAMPLE_ENTRIES / self._row_entries, 32, FULL_LIMIT))
 
     def _row_sample(self, objective: Objective, all_rows: Sampling, wide: bool) -> RowSample:
         curvature, l2 = all_rows.curvature, objective.problem.l2

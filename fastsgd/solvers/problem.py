@@ -1,13 +1,19 @@
 """What a solver is given: the objective, and the data as a source of blocks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from fastsgd.compilation import Array
-from fastsgd.kernels.matrices import NO_VALUES, Matrix, entries_per_row, refuse_non_finite
+from fastsgd.kernels.matrices import (
+    NO_VALUES,
+    Matrix,
+    as_matrix,
+    entries_per_row,
+    refuse_non_finite,
+)
 from fastsgd.losses import Loss
 
 
@@ -44,6 +50,11 @@ class Block:
 
     def generator(self, *seeds: int) -> np.random.Generator:
         return np.random.default_rng([*seeds, self.index])
+
+    def subset(self, rows: Array) -> "Block":
+        """Return a copy of some rows."""
+        weights = self.weights[rows] if len(self.weights) else self.weights
+        return replace(self, X=as_matrix(self.X[rows]), y=self.y[rows], weights=weights)
 
     def refuse_non_finite(self) -> int:
         refuse_non_finite(self.X, self.names)

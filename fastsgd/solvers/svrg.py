@@ -54,18 +54,27 @@ class Round:
     seeds: tuple[int, ...]
 
 
+def batch_rows(n_features: int, row_entries: float, preconditioner: Preconditioner) -> int:
+    """Return rows enough to outweigh the O(d) work of a step: an update costs its non-zeros."""
+    entries = max(_BATCH_ENTRIES, preconditioner.cost + 4 * n_features)
+    return int(entries / max(row_entries, 1e-9)) + 1
+
+
 def round_size(
-    summary: Summary, preconditioner: Preconditioner, batch_size: int | str
+    summary: Summary, preconditioner: Preconditioner, batch_size: int | str, wanted_cut: float
 ) -> tuple[float, int]:
     """Return the share of the rows that a round visits, and the size of its batches."""
     n_rows, d = summary.n_rows, len(preconditioner.curvature.mean)
     if isinstance(batch_size, str):
-        # Rows enough to outweigh the O(d) work of a step, so that an update costs its non-zeros.
-        entries = max(_BATCH_ENTRIES, preconditioner.cost + 4 * d)
-        batch_size = int(n_rows * min(entries / max(summary.n_entries, 1), 1 / 4)) + 1
-    # With a full P, k rows cut the excess by about k / d, and more is wasted.
-    enough = max(128 * d / n_rows, 8 * batch_size / n_rows, 1 / 16)
-    return min(enough, 1.0) if preconditioner.blindness == 1 else 1.0, batch_size
+        batch_size = batch_rows(d, summary.n_entries / n_rows, preconditioner)
+        batch_size = min(batch_size, n_rows // 4 + 1)
+    if preconditioner.blindness != 1:
+        return 1.0, batch_size
+    # With a full P, k rows cut the excess by about k / d. More rows than that buy little,
+    # unless they save the next round; fewer will do if they already finish the job.
+    usual, to_finish = max(128 * d, n_rows / 16), 2.5 * d * wanted_cut
+    n_visits = max(to_finish, n_rows / 16) if to_finish < n_rows / 2 else usual
+    return min(max(n_visits, 8 * batch_size) / n_rows, 1.0), batch_size
 
 
 def descend_block(block: Block, chain: Chain, round_: Round) -> Chain:

@@ -1,11 +1,7 @@
 """The rows that ``early_stopping`` sets aside."""
 
-from dataclasses import replace
-
 import numpy as np
 
-from fastsgd.compilation import Array
-from fastsgd.kernels.matrices import as_matrix
 from fastsgd.solvers.problem import Block
 
 
@@ -17,10 +13,5 @@ def split(block: Block, fraction: float, stratified: bool, seed: int) -> tuple[B
     rows = np.flatnonzero(block.weights) if len(block.weights) else np.arange(len(block.y))
     splitter = StratifiedShuffleSplit if stratified else ShuffleSplit
     parts = next(splitter(test_size=fraction, random_state=seed).split(rows, block.y[rows]))
-    training, validation = (_subset(block, rows[np.sort(part)]) for part in parts)
+    training, validation = (block.subset(rows[np.sort(part)]) for part in parts)
     return training, validation
-
-
-def _subset(block: Block, rows: Array) -> Block:
-    weights = block.weights[rows] if len(block.weights) else block.weights
-    return replace(block, X=as_matrix(block.X[rows]), y=block.y[rows], weights=weights)

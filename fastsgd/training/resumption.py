@@ -10,9 +10,9 @@ from fastsgd.solvers.ground import AutomaticOptions
 from fastsgd.solvers.online import OnlineSolver
 from fastsgd.solvers.problem import Block, Solver
 from fastsgd.solvers.scheduled import ScheduledSolver
+from fastsgd.solvers.sources import MemorySource
 from fastsgd.training.inputs import read_start
 from fastsgd.training.settings import Settings
-from fastsgd.training.sources import MemorySource
 
 # Plain data, since it is pickled: the "seed", the solver "states" of the outputs,
 # and the fingerprint of the model that was "published" with them.
