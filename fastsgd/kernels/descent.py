@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple, TypeAlias
 
 from fastsgd.compilation import Array, Kernel, Output, helper
-from fastsgd.kernels.lanes import prefetch, quotient
+from fastsgd.kernels.lanes import fence, prefetch
 from fastsgd.kernels.loss_calls import loss_terms
 from fastsgd.kernels.optimizers import SGD, bias_corrections, optimizer_step
 from fastsgd.kernels.rows import (
@@ -110,7 +110,8 @@ def descend(
             else:
                 scale *= shrink
             if batch is None:
-                add_row(X, row, slope_sum * quotient(-eta, scale), model, None, upcoming)
+                # The fence keeps the division out of the chain from one update to the next.
+                add_row(X, row, slope_sum * fence(-eta / scale), model, None, upcoming)
             else:
                 _apply(
                     X, model, batch, n_listed, -eta * mean / scale, iterate_sum, averaging_weight

@@ -153,13 +153,13 @@ def prefetch(typing_context: Any, array: Any, position: Any) -> Any:
 
 
 @intrinsic
-def quotient(typing_context: Any, numerator: Any, denominator: Any) -> Any:
-    """Divide here and now. Left to itself, LLVM moves the division onto the critical path."""
+def fence(typing_context: Any, value: Any) -> Any:
+    """Return a number as it is. LLVM neither reorders nor vectorises arithmetic across this."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _call(builder, "llvm.arithmetic.fence.f64", ir.DoubleType(), [builder.fdiv(*values)])
+        return _call(builder, "llvm.arithmetic.fence.f64", ir.DoubleType(), list(values))
 
-    return types.float64(types.float64, types.float64), generate
+    return types.float64(types.float64), generate
 
 
 def _define_arithmetic(operation: Any, instruction: str) -> None:

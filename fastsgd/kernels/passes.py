@@ -11,9 +11,9 @@ from fastsgd.compilation import Array, Kernel, Output, helper
 from fastsgd.formulas import Terms
 from fastsgd.kernels.lanes import prefetch
 from fastsgd.kernels.loss_calls import loss_terms, smoothed_terms
+from fastsgd.kernels.quads import QUAD, add_quad, add_quad_moments, dot_quad, quad_at
 from fastsgd.kernels.rows import (
     Rows,
-    add_moments,
     add_row,
     add_scaled_row,
     dot,
@@ -48,6 +48,12 @@ def _weighted_terms(
     return weight, offset, smoothed_terms(loss, y[row], margin + offset, reading.width)
 
 
+@helper
+def _smoothing_gap(surplus: float, slope: float, offset: float, width: float) -> float:
+    """Return a row's duality gap, given its loss less the smoothed one; or a barrier's height."""
+    return surplus - slope * (width * slope / 2 - offset) if width > 0 else -width
+
+
 @Kernel
 def measure(
     table: Table,
@@ -61,35 +67,36 @@ def measure(
 ) -> tuple[float, float, float, float]:
     """Add sum(s * slope * x), sum(s * h * x) and sum(s * h * x^2) to the rows of ``sums``.
 
-    Here h is the curvature and x ends in a one. Returns the weighted sums of the
-    loss, the smoothed loss, the squared slope, and the duality gap of the smoothing.
+    Here h is the curvature and x ends in a one; a fourth row is scratch. Returns the weighted
+    sums of the loss, the smoothed loss, the squared slope, and the duality gap of the smoothing.
     """
     X, y, _, _, centre = table
-    gradient, first, second = sums[0], sums[1], sums[2]
+    gradient, first, second, slopes, curvatures = sums[0], sums[1], sums[2], sums[3], sums[3, QUAD:]
     exact = smoothed = squares = gap = slope_sum = curvature_sum = 0.0
-    ahead = lookahead(X)
-    for position in range(len(rows)):
-        row, upcoming = row_at(rows, position), row_at(rows, position + ahead)
-        prefetch(y, upcoming)
-        margin = dot(X, row, model, centre, upcoming) + model[d]
-        weight, offset, (value, slope, curvature) = _weighted_terms(
-            table, row, margin, loss, reading
-        )
-        smoothed += weight * value + 0.0 * margin  # NaN in X shows even under a zero weight.
-        if reading.width and weight:
-            unsmoothed = loss_terms(loss, y[row], margin)[0]
-            if reading.width > 0:
-                gap += weight * (unsmoothed - value - slope * (reading.width * slope / 2 - offset))
-            else:
-                gap -= weight * reading.width  # A barrier leaves each row a gap of its height.
-            value = unsmoothed
-        exact += weight * value
-        squares += weight * slope * slope
-        slope_sum += weight * slope
-        add_row(X, row, weight * slope, gradient, centre, upcoming)
+    ahead = max(lookahead(X), QUAD)
+    for start in range(0, len(rows), QUAD):
+        quad, upcoming = quad_at(rows, start), quad_at(rows, start + ahead)
+        products = dot_quad(X, quad, model, centre, upcoming)
+        for k in range(QUAD):
+            slopes[k] = curvatures[k] = 0.0
+        for k in range(min(QUAD, len(rows) - start)):
+            prefetch(y, upcoming[k])
+            row, margin = quad[k], products[k] + model[d]
+            weight, offset, (value, slope, curvature) = _weighted_terms(
+                table, row, margin, loss, reading
+            )
+            smoothed += weight * value + 0.0 * margin  # NaN in X shows even under a zero weight.
+            if reading.width and weight:
+                smooth, value = value, loss_terms(loss, y[row], margin)[0]
+                gap += weight * _smoothing_gap(value - smooth, slope, offset, reading.width)
+            slopes[k], curvatures[k] = weight * slope, weight * (curvature + reading.floor)
+            exact += weight * value
+            squares += weight * slope * slope
+            slope_sum += slopes[k]
+            curvature_sum += curvatures[k]
+        add_quad(X, quad, slopes, gradient, centre, upcoming)
         if with_moments:
-            curvature_sum += weight * (curvature + reading.floor)
-            add_moments(X, row, weight * (curvature + reading.floor), first, second, centre)
+            add_quad_moments(X, quad, curvatures, first, second, centre)
     gradient[d] += slope_sum
     first[d] += curvature_sum
     second[d] += curvature_sum

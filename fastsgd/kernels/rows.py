@@ -14,13 +14,13 @@ from numba import types
 from numba.extending import overload
 
 from fastsgd.compilation import HELPER_FLAGS, Array, helper
-from fastsgd.kernels.lanes import WIDTH, lane_sum, load, load_first, prefetch, splat, store
+from fastsgd.kernels.lanes import WIDTH, fence, lane_sum, load, load_first, prefetch, splat, store
 
 # A C-ordered array, or the (data, indices, indptr) of a CSR matrix with unsigned indices.
 Rows: TypeAlias = Any
 
 
-def _by_layout(dense: Callable[..., Any], sparse: Callable[..., Any]) -> Callable[..., Any]:
+def by_layout(dense: Callable[..., Any], sparse: Callable[..., Any]) -> Callable[..., Any]:
     def operation(*arguments: Any) -> Any:
         raise NotImplementedError("Row operations run in compiled code only.")
 
@@ -38,7 +38,7 @@ def row_at(order: Array, position: int) -> int:
 
 
 @helper
-def _lanes_at(X: Array, row: int, column: int, count: int, centre: Array | None) -> Any:
+def lanes_at(X: Array, row: int, column: int, count: int, centre: Array | None) -> Any:
     position = row * X.shape[1] + column
     lanes = load(X, position) if count == WIDTH else load_first(X, position, count)
     if centre is not None:
@@ -63,10 +63,10 @@ def _dense_dot(X: Rows, row: int, vector: Array, centre: Array | None, upcoming:
     even = odd = splat(0.0)  # Two sums in turn hide the latency of the addition.
     for j in range(0, whole, WIDTH):
         prefetch(X, ahead + (j >> 1))
-        even, odd = odd, even + _lanes_at(X, row, j, WIDTH, centre) * load(vector, j)
+        even, odd = odd, even + lanes_at(X, row, j, WIDTH, centre) * load(vector, j)
     prefetch(X, ahead + (whole >> 1))
     if rest:
-        even = even + _lanes_at(X, row, whole, rest, centre) * load(vector, whole)
+        even = even + lanes_at(X, row, whole, rest, centre) * load(vector, whole)
     return lane_sum(even + odd)
 
 
@@ -75,10 +75,10 @@ def _sparse_dot(X: Rows, row: int, vector: Array, centre: Array | None, upcoming
     for k in range(np.int64(indptr[upcoming]), np.int64(indptr[upcoming + 1]), WIDTH):
         prefetch(data, k)
         prefetch(indices, k)
-    total = 0.0
+    even = odd = 0.0
     for k in _entries(X, row):
-        total += data[k] * vector[indices[k]]
-    return total
+        even, odd = odd, even + data[k] * fence(vector[indices[k]])  # Gathers would be slower.
+    return even + odd
 
 
 def _dense_add_row(
@@ -88,10 +88,10 @@ def _dense_add_row(
     ahead, factors = upcoming * X.shape[1], splat(factor)
     for j in range(0, whole, WIDTH):
         prefetch(X, ahead + ((X.shape[1] + j) >> 1))
-        store(vector, j, load(vector, j) + factors * _lanes_at(X, row, j, WIDTH, centre))
+        store(vector, j, load(vector, j) + factors * lanes_at(X, row, j, WIDTH, centre))
     prefetch(X, ahead + X.shape[1] - 1)
     if rest:
-        store(vector, whole, load(vector, whole) + factors * _lanes_at(X, row, whole, rest, centre))
+        store(vector, whole, load(vector, whole) + factors * lanes_at(X, row, whole, rest, centre))
 
 
 def _sparse_add_row(
@@ -107,7 +107,7 @@ def _dense_add_scaled_row(
     X: Rows, row: int, factor: float, scales: Array, vector: Array, centre: Array | None
 ) -> None:
     for j in range(0, X.shape[1], WIDTH):
-        lanes = _lanes_at(X, row, j, min(WIDTH, X.shape[1] - j), centre)
+        lanes = lanes_at(X, row, j, min(WIDTH, X.shape[1] - j), centre)
         store(vector, j, load(vector, j) + splat(factor) * load(scales, j) * lanes)
 
 
@@ -123,7 +123,7 @@ def _dense_add_moments(
     X: Rows, row: int, weight: float, first: Array, second: Array, centre: Array | None
 ) -> None:
     for j in range(0, X.shape[1], WIDTH):
-        lanes = _lanes_at(X, row, j, min(WIDTH, X.shape[1] - j), centre)
+        lanes = lanes_at(X, row, j, min(WIDTH, X.shape[1] - j), centre)
         weighted = splat(weight) * lanes
         store(first, j, load(first, j) + weighted)
         store(second, j, load(second, j) + weighted * lanes)
@@ -141,7 +141,7 @@ def _sparse_add_moments(
 def _dense_squared_norm(X: Rows, row: int, metric: Array | None, centre: Array | None) -> float:
     total = splat(0.0)
     for j in range(0, X.shape[1], WIDTH):
-        lanes = _lanes_at(X, row, j, min(WIDTH, X.shape[1] - j), centre)
+        lanes = lanes_at(X, row, j, min(WIDTH, X.shape[1] - j), centre)
         total = total + lanes * (lanes if metric is None else lanes * load(metric, j))
     return lane_sum(total)
 
@@ -186,19 +186,19 @@ def _sparse_lookahead(X: Rows) -> int:
 
 
 # x . vector
-dot = _by_layout(_dense_dot, _sparse_dot)
+dot = by_layout(_dense_dot, _sparse_dot)
 # vector += factor * x
-add_row = _by_layout(_dense_add_row, _sparse_add_row)
+add_row = by_layout(_dense_add_row, _sparse_add_row)
 # vector += factor * scales * x
-add_scaled_row = _by_layout(_dense_add_scaled_row, _sparse_add_scaled_row)
+add_scaled_row = by_layout(_dense_add_scaled_row, _sparse_add_scaled_row)
 # first += weight * x; second += weight * x^2
-add_moments = _by_layout(_dense_add_moments, _sparse_add_moments)
+add_moments = by_layout(_dense_add_moments, _sparse_add_moments)
 # sum(metric * x^2)
-squared_norm = _by_layout(_dense_squared_norm, _sparse_squared_norm)
+squared_norm = by_layout(_dense_squared_norm, _sparse_squared_norm)
 # Note the columns that some rows touch, perhaps with repeats, and return their count.
 # A count of len(columns) stands for all of them.
-list_columns = _by_layout(_dense_list_columns, _sparse_list_columns)
-listed_column = _by_layout(_dense_listed_column, _sparse_listed_column)
+list_columns = by_layout(_dense_list_columns, _sparse_list_columns)
+listed_column = by_layout(_dense_listed_column, _sparse_listed_column)
 # How many rows ahead to prefetch.
-lookahead = _by_layout(_dense_lookahead, _sparse_lookahead)
-is_sparse = _by_layout(lambda X: False, lambda X: True)
+lookahead = by_layout(_dense_lookahead, _sparse_lookahead)
+is_sparse = by_layout(lambda X: False, lambda X: True)

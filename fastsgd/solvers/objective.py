@@ -11,6 +11,7 @@ from fastsgd.compilation import Array
 from fastsgd.kernels.lanes import padded, padded_zeros
 from fastsgd.kernels.matrices import NO_VALUES, as_rows, entries_per_row
 from fastsgd.kernels.passes import Reading, describe_rows, measure
+from fastsgd.kernels.quads import QUAD
 from fastsgd.kernels.threads import map_in_threads, rows_per_call, useful_threads, waves
 from fastsgd.losses import Loss
 from fastsgd.solvers.problem import Block, Problem, Source
@@ -55,8 +56,12 @@ def measure_block(
     """Return the four totals of `measure`, then its vectors, as one array that can be summed."""
     length = block.X.shape[1] + 1
 
+    in_order = rows is None and isinstance(block.X, np.ndarray)
+
     def run(rows: Array) -> Array:
-        sums = padded_zeros(3, length)
+        if in_order:  # Memory serves a few distant streams faster than one.
+            rows[: len(rows) & -QUAD] = rows[: len(rows) & -QUAD].reshape(QUAD, -1).T.ravel()
+        sums = padded_zeros(4, length)
         totals = anchor.run(measure, block, rows, with_moments, sums)
         return np.concatenate([totals, *sums[: 3 if with_moments else 1, :length]])
 

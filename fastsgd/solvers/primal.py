@@ -158,7 +158,7 @@ class PrimalSolver(GroundedSolver):
 
     @property
     def _caution(self) -> float:
-        """A promise is twice the excess, which covers a sample's error but not a loss that bends."""
+        """A promise is twice the excess: margin enough for a sample, not for a loss that bends."""
         return 1.0 if self._problem.loss._quadratic and self._preconditioning.is_full else 2.0
 
     def _judge(self, gain: float, settled: bool) -> None:
