@@ -35,6 +35,7 @@ def assert_matches(result, X, y, *arguments, **options):
     assert_allclose(result[1], loss, **EXACT)
 
 
+@pytest.mark.bounds
 @pytest.mark.parametrize("layout", [np.asarray, sp.csr_array])
 @given(
     shape=st.tuples(st.integers(1, 70), st.integers(1, 35)),

@@ -1,16 +1,19 @@
 """What must not change the answer."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
+import pytest
 import scipy.sparse as sp
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from sklearn.exceptions import ConvergenceWarning
-from support import assert_optimal, fit, raw_table
+from support import assert_optimal, fit, plain_table, raw_table
 
 from benchmarks.oracles import Task
+from fastsgd import SGDRegressor
 
 seeds = st.integers(0, 10**6)
 units = st.floats(-12, 12).map(lambda exponent: 10.0**exponent)
@@ -62,3 +65,18 @@ def test_a_fit_is_near_the_optimum_or_says_that_it_is_not(seed, loss, n, d, unit
     assert model.converged_ != bool(caught)
     gap = task.objective(model.coef_, model.intercept_) - task.optimum
     assert caught or gap <= 1e-3 * task.optimum + task.rounding(model)
+
+
+@pytest.mark.bounds
+@pytest.mark.parametrize("layout", [np.asarray, sp.csr_array])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 8), (13, 7), (37, 17), (9, 301), (30, 2100)])
+def test_odd_shapes_and_empty_rows_give_one_model_on_both_layouts(layout, shape):
+    X, y = plain_table(*shape, density=0.2)
+    X[1::3] = 0
+    for loss in ("squared_error", "absolute_error"):
+        task = Task(X, y, loss, l2=0.01)
+        model = fit(replace(task, X=layout(X)), tol=1e-7)
+        objective = task.objective(model.coef_, model.intercept_)
+        assert objective == pytest.approx(fit(task).history_["objective"][-1], 2e-4, 1e-12)
+    online = [SGDRegressor(shuffle=False).partial_fit(table, y).coef_ for table in (X, layout(X))]
+    assert_allclose(*online, atol=1e-12)
