@@ -1,4 +1,4 @@
-"""Pictures of descent. They need matplotlib: ``pip install fastsgd[plot]``.
+"""Pictures of descent. They need matplotlib: ``pip install matplotlib``.
 
 Each function draws on ``ax``, or on a new figure, and returns the axes.
 """
