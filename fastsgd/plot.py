@@ -309,5 +309,5 @@ def _axes(ax: Any, projection: str | None = None) -> Any:
     try:
         import matplotlib.pyplot as plt
     except ImportError as error:
-        raise ImportError("fastsgd.plot needs matplotlib: pip install 'fastsgd[plot]'") from error
+        raise ImportError("fastsgd.plot needs matplotlib: pip install matplotlib") from error
     return plt.figure(layout="constrained").add_subplot(projection=projection)

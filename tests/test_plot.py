@@ -107,4 +107,4 @@ def test_without_matplotlib_only_drawing_fails():
     code = "import sys; sys.modules['matplotlib'] = None\n"
     code += "from fastsgd import *\nplot.schedule(abs, 3)"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
-    assert "fastsgd[plot]" in run.stderr.splitlines()[-1]
+    assert "pip install matplotlib" in run.stderr.splitlines()[-1]

@@ -92,7 +92,10 @@ def _whole_rows(data: Any) -> Any:
 
 
 def _partitions(data: Any) -> list[Any]:
-    return list(np.ravel(data.to_delayed())) if isinstance(data, da.Array) else data.to_delayed()
+    if isinstance(data, da.Array):
+        return list(np.ravel(data.to_delayed()))
+    # Optimised apart, columns of one frame get other partitions, and after a shuffle other orders.
+    return data.to_delayed(optimize_graph=False)
 
 
 def _known_lengths(data: Any) -> tuple[int, ...] | None:

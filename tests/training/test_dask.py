@@ -58,6 +58,18 @@ def test_frames_predict_and_score():
         assert model.score(*known) > 0.8
 
 
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_columns_of_a_parquet_table_stay_together(tmp_path, shuffled):
+    X, y = raw_table()
+    frame = pd.DataFrame(X, columns=list("abcdef")).assign(y=y, key=np.arange(len(y)) % 7)
+    frame.to_parquet(tmp_path / "table.parquet", row_group_size=45)
+    lazy = dd.read_parquet(tmp_path / "table.parquet", split_row_groups=True)
+    lazy = lazy.shuffle("key") if shuffled else lazy
+    model = SGDRegressor().fit(lazy[list("abcdef")], lazy["y"])
+    assert_optimal(Task(X, y), model)
+    assert model.predict(lazy[list("abcdef")]).npartitions == lazy.npartitions
+
+
 def test_split_columns_and_targets_in_other_chunks():
     X, y = raw_table()
     weights = np.arange(400.0)
