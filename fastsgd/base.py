@@ -19,6 +19,7 @@ from fastsgd.solvers.problem import Block, Solver, Source
 from fastsgd.solvers.scheduled import ScheduledSolver
 from fastsgd.solvers.sources import MemorySource, StreamSource
 from fastsgd.training import callbacks, holdout
+from fastsgd.training.blas import one_blas_thread
 from fastsgd.training.history import History
 from fastsgd.training.inputs import column_names, is_dask, read_block, read_features, read_start
 from fastsgd.training.loop import models_of, run_epoch, run_epochs
@@ -87,7 +88,7 @@ class BaseSGD(callbacks.CallbackSupportMixin, BaseEstimator):
         self
             If an error is raised instead, the estimator is as it was.
         """
-        with self._transaction():
+        with self._transaction(), one_blas_thread():
             settings, validation = Settings.of(self), None
             if is_dask(X):
                 from fastsgd.training.dask_source import DaskSource, empty_like
@@ -129,7 +130,7 @@ class BaseSGD(callbacks.CallbackSupportMixin, BaseEstimator):
         self
             If an error is raised instead, the estimator is as it was.
         """
-        with self._transaction():
+        with self._transaction(), one_blas_thread():
             settings = Settings.of(self)
             self.__dict__.pop("n_features_in_", None)
 

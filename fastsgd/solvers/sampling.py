@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import scipy.sparse as sp
 from fastsgd.compilation import Array
 from fastsgd.kernels.lanes import padded
 from fastsgd.kernels.matrices import Matrix, entries_per_row
+from fastsgd.kernels.threads import map_in_threads, waves
 from fastsgd.solvers.objective import Anchor, Curvature, in_slices
 from fastsgd.solvers.problem import Block
 
@@ -62,11 +64,17 @@ def sample_gram(block: Block, sampling: Sampling, basis: Array | None = None) ->
     step = max(1024, int(_GATHER_ENTRIES / max(entries_per_row(block.X), 1)))
     size = len(mean) if basis is None else basis.shape[1]
     gram = np.zeros((size, size))
+
+    def gram_of(rows: Array, weights: Array, span: tuple[int, int]) -> Array:
+        with np.errstate(all="ignore"):
+            X = gather(block, rows[slice(*span)], sampling.columns)
+            return _centred_gram(X, weights[slice(*span)], mean, basis)
+
     for rows, weights in sampling.draw(block):
-        for start in range(0, len(rows), step):
-            part = slice(start, start + step)
-            X = gather(block, rows[part], sampling.columns)
-            gram += _centred_gram(X, weights[part], mean, basis)
+        n_threads = min(block.n_threads, -(-len(rows) // step))
+        for spans in waves(len(rows), step, n_threads) if len(rows) else ():
+            for part in map_in_threads(partial(gram_of, rows, weights), spans):
+                gram += part
     return gram
 
 
