@@ -62,7 +62,7 @@ def run_fastsgd(problem: Problem, target: float, threads: int = 1) -> Result:
 def run_peer(
     entrant: Entrant, problem: Problem, target: float, cap: float, threads: int = 1
 ) -> Result:
-    """Return the result of the entrant's best setting. No single run may outlast ``cap``."""
+    """Return the result of the entrant's best setting. Runs that outlast ``cap`` are cut off."""
     optimum(problem)  # Once, here, instead of in every child.
     results = []
     for setting in entrant.settings:
@@ -105,7 +105,8 @@ def _search(
 
     def run(effort: int) -> Run:
         # Left unhandled, the alarm ends this process even in the middle of compiled code.
-        signal.setitimer(signal.ITIMER_REAL, max(cap - scaling_seconds, 1e-3))
+        # It comes a little late, since a first run also pays for lazy imports.
+        signal.setitimer(signal.ITIMER_REAL, max(cap - scaling_seconds, 0) + _BRIEF)
         seconds, model = timed(train, effort)
         signal.setitimer(signal.ITIMER_REAL, 0)
         model = model() if callable(model) else model

@@ -139,17 +139,26 @@ def lane_sum(typing_context: Any, lanes: Any) -> Any:
     return types.float64(_LANES), generate
 
 
-@intrinsic
-def prefetch(typing_context: Any, array: Any, position: Any) -> Any:
-    """Ask for the cache line of one element. Any position is safe."""
+def _prefetcher(locality: int) -> Any:
+    @intrinsic
+    def ask(typing_context: Any, array: Any, position: Any) -> Any:
+        """Ask for the cache line of one element. Any position is safe."""
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address = builder.bitcast(_address(context, builder, signature, values), cgutils.voidptr_t)
-        # Into L2: it keeps far more misses in flight than L1, which halves the time of long rows.
-        read, second_level, data = _INT32(0), _INT32(2), _INT32(1)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, read, second_level, data])
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            address = _address(context, builder, signature, values)
+            read, data = _INT32(0), _INT32(1)
+            arguments = [builder.bitcast(address, cgutils.voidptr_t), read, _INT32(locality), data]
+            _call(builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
 
-    return types.void(array, types.int64), generate
+        return types.void(array, types.int64), generate
+
+    return ask
+
+
+# Into L2: it keeps far more misses in flight than L1, which halves the time of long rows.
+prefetch = _prefetcher(2)
+# Into L1, for short rows whose values lead to further loads.
+prefetch_near = _prefetcher(3)
 
 
 @intrinsic

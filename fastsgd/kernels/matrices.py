@@ -6,11 +6,13 @@ import numpy as np
 import scipy.sparse as sp
 
 from fastsgd.compilation import Array, Kernel
+from fastsgd.kernels.lanes import prefetch
 from fastsgd.kernels.rows import Rows
 
 Matrix: TypeAlias = Any  # a C-ordered float array or a canonical CSR array
 
 NO_VALUES = np.empty(0)  # Stands for absent weights or offsets without another signature.
+_SCAN_ROWS = 64
 
 
 def as_contiguous(values: Any, dtype: Any) -> Array:
@@ -84,16 +86,22 @@ def _checked_indices(X: Any, n_major: int, n_minor: int) -> tuple[Array, Array, 
 @Kernel
 def _scan_indices(indices: Array, indptr: Array, limit: int) -> tuple[bool, bool]:
     """Return whether any index is out of range, and whether any row is unsorted or repeats one."""
-    outside = len(indices) > 0 and not 0 <= indices[0] < limit
+    if not len(indices):
+        return False, False
+    low = high = indices[0]
     descents = 0
-    for k in range(len(indices) - 1):
-        outside |= (indices[k + 1] < 0) | (indices[k + 1] >= limit)
-        descents += indices[k + 1] <= indices[k]
-    for row in range(1, len(indptr) - 1):
-        start = indptr[row]
-        if 0 < start < indptr[row + 1]:
-            descents -= indices[start] <= indices[start - 1]
-    return outside, descents > 0
+    for first in range(0, len(indptr) - 1, _SCAN_ROWS):  # The second loop reads from the cache.
+        last = min(first + _SCAN_ROWS, len(indptr) - 1)
+        start, stop = max(indptr[first], 1), max(indptr[last], 1)
+        earlier, later = indices[start - 1 : stop - 1], indices[start:stop]
+        for k in range(len(later)):
+            low, high = min(low, later[k]), max(high, later[k])
+            descents += later[k] <= earlier[k]
+        for row in range(first, last):
+            prefetch(indices, indptr[row] + len(later))  # It also keeps slow gathers out.
+            if 0 < indptr[row] < indptr[row + 1]:
+                descents -= indices[indptr[row]] <= indices[indptr[row] - 1]
+    return low < 0 or high >= limit, descents > 0
 
 
 def _unsigned(indices: Array) -> Array:

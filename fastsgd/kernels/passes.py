@@ -64,14 +64,15 @@ def measure(
     reading: Reading,
     with_moments: bool,
     sums: Output,
-) -> tuple[float, float, float, float]:
-    """Add sum(s * slope * x), sum(s * h * x) and sum(s * h * x^2) to the rows of ``sums``.
+    factors: Output,
+) -> tuple[float, float, float, float, float, float]:
+    """Add sum(s * slope * x) to ``sums``; with moments, also sum(s * h * x) and sum(s * h * x^2).
 
-    Here h is the curvature and x ends in a one; a fourth row is scratch. Returns the weighted
-    sums of the loss, the smoothed loss, the squared slope, and the duality gap of the smoothing.
+    Here h is the curvature, and ``factors`` is scratch. Returns the weighted sums of the loss,
+    the smoothed loss, the squared slope, the duality gap of the smoothing, the slope, and h.
     """
     X, y, _, _, centre = table
-    gradient, first, second, slopes, curvatures = sums[0], sums[1], sums[2], sums[3], sums[3, QUAD:]
+    slopes, curvatures = factors, factors[QUAD:]
     exact = smoothed = squares = gap = slope_sum = curvature_sum = 0.0
     ahead = max(lookahead(X), QUAD)
     for start in range(0, len(rows), QUAD):
@@ -94,13 +95,11 @@ def measure(
             squares += weight * slope * slope
             slope_sum += slopes[k]
             curvature_sum += curvatures[k]
-        add_quad(X, quad, slopes, gradient, centre, upcoming)
         if with_moments:
-            add_quad_moments(X, quad, curvatures, first, second, centre)
-    gradient[d] += slope_sum
-    first[d] += curvature_sum
-    second[d] += curvature_sum
-    return exact, smoothed, squares, gap
+            add_quad_moments(X, quad, factors, sums, centre, upcoming)
+        else:
+            add_quad(X, quad, slopes, sums[0], centre, upcoming)
+    return exact, smoothed, squares, gap, slope_sum, curvature_sum
 
 
 @Kernel

@@ -6,9 +6,11 @@ which memory serves faster than one. CSR rows gain nothing, and take turns.
 
 from typing import TypeAlias
 
+import numpy as np
+
 from fastsgd.compilation import Array, helper
-from fastsgd.kernels.lanes import WIDTH, lane_sum, load, prefetch, splat, store
-from fastsgd.kernels.rows import Rows, add_moments, add_row, by_layout, dot, lanes_at, row_at
+from fastsgd.kernels.lanes import WIDTH, lane_sum, load, padded_zeros, prefetch, splat, store
+from fastsgd.kernels.rows import Rows, add_row, by_layout, dot, lanes_at, row_at, stored
 
 QUAD = 4
 Quad: TypeAlias = tuple[int, int, int, int]
@@ -74,8 +76,10 @@ def _sparse_add_quad(
 
 
 def _dense_add_quad_moments(
-    X: Rows, rows: Quad, weights: Array, first: Array, second: Array, centre: Array
+    X: Rows, rows: Quad, factors: Array, sums: Array, centre: Array, upcoming: Quad
 ) -> None:
+    add_quad(X, rows, factors, sums[0], centre, upcoming)
+    weights, first, second = factors[QUAD:], sums[1], sums[2]
     f0, f1, f2, f3 = splat(weights[0]), splat(weights[1]), splat(weights[2]), splat(weights[3])
     for j in range(0, X.shape[1], WIDTH):
         x0, x1, x2, x3 = _quad_lanes(X, rows, j, min(WIDTH, X.shape[1] - j), centre)
@@ -85,15 +89,37 @@ def _dense_add_quad_moments(
 
 
 def _sparse_add_quad_moments(
-    X: Rows, rows: Quad, weights: Array, first: Array, second: Array, centre: Array
+    X: Rows, rows: Quad, factors: Array, sums: Array, centre: Array, upcoming: Quad
 ) -> None:
+    data, indices, _ = X
     for k in range(QUAD):
-        add_moments(X, rows[k], weights[k], first, second, None)
+        factor, weight = factors[k], factors[QUAD + k]
+        for entry in stored(X, rows[k]):
+            prefetch(sums, 4 * np.int64(indices[entry]))
+        for entry in stored(X, rows[k]):
+            x, column = np.float64(data[entry]), sums[indices[entry]]
+            column[0], column[1], column[2] = (
+                column[0] + factor * x,
+                column[1] + weight * x,
+                column[2] + weight * x * x,
+            )
+
+
+def moment_sums(n_features: int, sparse: bool) -> tuple[Array, Array]:
+    """Return zeros for `add_quad_moments`, and a view of them with a row for each of its sums.
+
+    For CSR the sums of a column lie side by side, so that they cost one cache miss.
+    """
+    if sparse:
+        sums = padded_zeros(1, 4 * n_features)[0, : 4 * n_features].reshape(n_features, 4)
+        return sums, sums.T[:3]
+    sums = padded_zeros(3, n_features)
+    return sums, sums[:, :n_features]
 
 
 # x . vector, for each row
 dot_quad = by_layout(_dense_dot_quad, _sparse_dot_quad)
 # vector += sum(factor * x)
 add_quad = by_layout(_dense_add_quad, _sparse_add_quad)
-# first += sum(weight * x); second += sum(weight * x^2)
+# sums += sum(factor * x), sum(weight * x), sum(weight * x^2); four weights follow the factors
 add_quad_moments = by_layout(_dense_add_quad_moments, _sparse_add_quad_moments)

@@ -14,7 +14,17 @@ from numba import types
 from numba.extending import overload
 
 from fastsgd.compilation import HELPER_FLAGS, Array, helper
-from fastsgd.kernels.lanes import WIDTH, fence, lane_sum, load, load_first, prefetch, splat, store
+from fastsgd.kernels.lanes import (
+    WIDTH,
+    fence,
+    lane_sum,
+    load,
+    load_first,
+    prefetch,
+    prefetch_near,
+    splat,
+    store,
+)
 
 # A C-ordered array, or the (data, indices, indptr) of a CSR matrix with unsigned indices.
 Rows: TypeAlias = Any
@@ -53,7 +63,7 @@ def _split(X: Array) -> tuple[int, int]:
 
 
 @helper
-def _entries(X: Rows, row: int) -> range:
+def stored(X: Rows, row: int) -> range:
     return range(np.uint64(X[2][row]), np.uint64(X[2][row + 1]))
 
 
@@ -72,11 +82,15 @@ def _dense_dot(X: Rows, row: int, vector: Array, centre: Array | None, upcoming:
 
 def _sparse_dot(X: Rows, row: int, vector: Array, centre: Array | None, upcoming: int) -> float:
     data, indices, indptr = X
-    for k in range(np.int64(indptr[upcoming]), np.int64(indptr[upcoming + 1]), WIDTH):
-        prefetch(data, k)
-        prefetch(indices, k)
+    k, last = np.int64(indptr[upcoming]), np.int64(indptr[upcoming + 1]) - 1
+    while k < last:
+        prefetch_near(data, k)
+        prefetch_near(indices, k)
+        k += WIDTH
+    prefetch_near(data, last)
+    prefetch_near(indices, last)
     even = odd = 0.0
-    for k in _entries(X, row):
+    for k in stored(X, row):
         even, odd = odd, even + data[k] * fence(vector[indices[k]])  # Gathers would be slower.
     return even + odd
 
@@ -99,7 +113,7 @@ def _sparse_add_row(
 ) -> None:
     data, indices, _ = X
     if factor != 0:
-        for k in _entries(X, row):
+        for k in stored(X, row):
             vector[indices[k]] += factor * data[k]
 
 
@@ -115,27 +129,8 @@ def _sparse_add_scaled_row(
     X: Rows, row: int, factor: float, scales: Array, vector: Array, centre: Array | None
 ) -> None:
     data, indices, _ = X
-    for k in _entries(X, row):
+    for k in stored(X, row):
         vector[indices[k]] += factor * scales[indices[k]] * data[k]
-
-
-def _dense_add_moments(
-    X: Rows, row: int, weight: float, first: Array, second: Array, centre: Array | None
-) -> None:
-    for j in range(0, X.shape[1], WIDTH):
-        lanes = lanes_at(X, row, j, min(WIDTH, X.shape[1] - j), centre)
-        weighted = splat(weight) * lanes
-        store(first, j, load(first, j) + weighted)
-        store(second, j, load(second, j) + weighted * lanes)
-
-
-def _sparse_add_moments(
-    X: Rows, row: int, weight: float, first: Array, second: Array, centre: Array | None
-) -> None:
-    data, indices, _ = X
-    for k in _entries(X, row):
-        first[indices[k]] += weight * data[k]
-        second[indices[k]] += weight * data[k] * data[k]
 
 
 def _dense_squared_norm(X: Rows, row: int, metric: Array | None, centre: Array | None) -> float:
@@ -149,7 +144,7 @@ def _dense_squared_norm(X: Rows, row: int, metric: Array | None, centre: Array |
 def _sparse_squared_norm(X: Rows, row: int, metric: Array | None, centre: Array | None) -> float:
     data, indices, _ = X
     total = 0.0
-    for k in _entries(X, row):
+    for k in stored(X, row):
         total += np.float64(data[k]) ** 2 * (1.0 if metric is None else metric[indices[k]])
     return total
 
@@ -161,9 +156,9 @@ def _dense_list_columns(X: Rows, rows: Array, columns: Array) -> int:
 def _sparse_list_columns(X: Rows, rows: Array, columns: Array) -> int:
     count = 0
     for row in rows:
-        if count + len(_entries(X, row)) >= len(columns):
+        if count + len(stored(X, row)) >= len(columns):
             return len(columns)
-        for k in _entries(X, row):
+        for k in stored(X, row):
             columns[count] = X[1][k]
             count += 1
     return count
@@ -191,8 +186,6 @@ dot = by_layout(_dense_dot, _sparse_dot)
 add_row = by_layout(_dense_add_row, _sparse_add_row)
 # vector += factor * scales * x
 add_scaled_row = by_layout(_dense_add_scaled_row, _sparse_add_scaled_row)
-# first += weight * x; second += weight * x^2
-add_moments = by_layout(_dense_add_moments, _sparse_add_moments)
 # sum(metric * x^2)
 squared_norm = by_layout(_dense_squared_norm, _sparse_squared_norm)
 # Note the columns that some rows touch, perhaps with repeats, and return their count.

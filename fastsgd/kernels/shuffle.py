@@ -35,16 +35,21 @@ class Shuffle:
         self._windows = generator.permuted(strata.T, axis=1)
         self._singles = generator.permutation(cuts * self._run + np.arange(n_singles))
 
-    def rows(self, start: int, stop: int) -> Array:
-        """Return the rows at positions ``start`` to ``stop`` of the order."""
+    def rows(self, start: int, stop: int, interleaved: bool = True) -> Array:
+        """Return the rows at positions ``start`` to ``stop`` of the order.
+
+        Batches of many windows need no interleaving, and whole runs of CSR rows read faster.
+        """
         size = _STRATA * self._run
         end = len(self._windows) * size
         if start >= end:
             return self._singles[start - end : stop - end]
-        windows = self._windows[start // size : -(-stop // size), None, :]
-        steps = np.repeat(np.arange(self._run), _STRATA)
-        rows = np.tile(windows, self._run).reshape(-1, size)
-        rows += steps
+        windows, steps = self._windows[start // size : -(-stop // size)], np.arange(self._run)
+        if interleaved:
+            rows = np.tile(windows, self._run)
+            rows += np.repeat(steps, _STRATA)
+        else:
+            rows = windows[:, :, None] + steps
         rows = rows.ravel()[start % size :][: stop - start]
         return rows if stop <= end else np.concatenate([rows, self._singles[: stop - end]])
 

@@ -11,7 +11,7 @@ from fastsgd.compilation import Array
 from fastsgd.kernels.lanes import padded, padded_zeros
 from fastsgd.kernels.matrices import NO_VALUES, as_rows, entries_per_row
 from fastsgd.kernels.passes import Reading, describe_rows, measure
-from fastsgd.kernels.quads import QUAD
+from fastsgd.kernels.quads import QUAD, moment_sums
 from fastsgd.kernels.threads import map_in_threads, rows_per_call, useful_threads, waves
 from fastsgd.losses import Loss
 from fastsgd.solvers.problem import Block, Problem, Source
@@ -53,17 +53,20 @@ def in_slices(block: Block, rows: Array | None, function: Callable[[Array], Any]
 def measure_block(
     block: Block, anchor: Anchor, with_moments: bool, rows: Array | None = None
 ) -> Array:
-    """Return the four totals of `measure`, then its vectors, as one array that can be summed."""
-    length = block.X.shape[1] + 1
-
-    in_order = rows is None and isinstance(block.X, np.ndarray)
+    """Return four totals of `measure`, then its vectors, as one array that can be summed."""
+    d, dense = block.X.shape[1], isinstance(block.X, np.ndarray)
+    in_order = dense and rows is None
 
     def run(rows: Array) -> Array:
         if in_order:  # Memory serves a few distant streams faster than one.
             rows[: len(rows) & -QUAD] = rows[: len(rows) & -QUAD].reshape(QUAD, -1).T.ravel()
-        sums = padded_zeros(4, length)
-        totals = anchor.run(measure, block, rows, with_moments, sums)
-        return np.concatenate([totals, *sums[: 3 if with_moments else 1, :length]])
+        sums, vectors = moment_sums(d, not dense) if with_moments else (padded_zeros(1, d),) * 2
+        scratch = padded_zeros(1, 2 * QUAD)[0]
+        *totals, slope, curvature = anchor.run(measure, block, rows, with_moments, sums, scratch)
+        result = np.empty(4 + len(vectors) * (d + 1))
+        result[:4], by_column = totals, result[4:].reshape(len(vectors), d + 1)
+        by_column[:, :d], by_column[0, d], by_column[1:, d] = vectors[:, :d], slope, curvature
+        return result
 
     return reduce(np.add, in_slices(block, rows, run))
 

@@ -41,6 +41,10 @@ class Preconditioner:
         target = self._prox(model[:-1], rate * self._centred(gradient), rate * l1)
         return self._with_intercept(target - model[:-1], -rate * gradient[-1])
 
+    def doubt(self, gradient: Array, promise: float) -> float:
+        """Return how large g' H^-1 g may be, given the promise g' P^-1 g."""
+        return promise if self.blindness == 1 else 2 * promise * self.blindness
+
     def _centred(self, gradient: Array) -> Array:
         return gradient[:-1] - gradient[-1] * self.curvature.mean
 
@@ -65,6 +69,8 @@ class ColumnBlock(Preconditioner):
     columns. ``offsets`` were subtracted from those columns beforehand.
     """
 
+    is_working_set = False
+
     def __init__(
         self,
         curvature: Curvature,
@@ -75,7 +81,7 @@ class ColumnBlock(Preconditioner):
         remeasure: Callable[[Array], Array],
     ) -> None:
         super().__init__(curvature)
-        self.head, self.gram = head, gram
+        self.head, self.gram, self._l2 = head, gram, l2
         self.inverse_diagonal = inverse_or_zero(curvature.variance + l2)
         self._scale = np.sqrt(self.inverse_diagonal[head])
         empty = self._scale == 0
@@ -93,6 +99,14 @@ class ColumnBlock(Preconditioner):
             factors = self._careful_roots(metric, relative_offsets, remeasure)
         self._root, self._inverse = factors
         self.cost = 2 * gram.size
+
+    def doubt(self, gradient: Array, promise: float) -> float:
+        if self._l2 == 0 or isinstance(self.head, slice) or self.is_working_set:
+            return super().doubt(gradient, promise)
+        # Along a combination of columns that cancels, as one-hot ones do, only the penalty bends.
+        surplus = np.minimum(self.curvature.variance / self._l2, self.blindness)
+        surplus[self.head] = 0.0
+        return promise + float((surplus * self.inverse_diagonal) @ self._centred(gradient) ** 2)
 
     def lent_to(self, curvature: Curvature) -> "ColumnBlock | None":
         """Return this matrix for use on other rows, if their columns look the same."""

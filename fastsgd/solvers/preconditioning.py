@@ -21,6 +21,7 @@ FULL_LIMIT = 2048  # Up to this many columns, P is a full matrix.
 # A somewhat wider table gets one too, once the cheaper kinds have failed it for this many rounds.
 _LAST_RESORT_LIMIT, _FAILURES_BEFORE_FULL = 4096, 30
 _SPARSE_HEAD = 512
+_EARLY_BUILDS, _HEAD_ROWS_PER_COLUMN = 4, 64
 _ROWS_PER_COLUMN = 6
 _SAMPLE_ENTRIES = 1 << 19  # A sample this small costs next to nothing.
 ROW_SAMPLE_ENTRIES = 1 << 24
@@ -50,6 +51,9 @@ class Preconditioning:
         few_rows = d > max(4 * self._n_rows, _NARROW) and ground.problem.l2 > 0
         self.is_full = d <= (_NARROW if few_rows else FULL_LIMIT)
         self._has_l1 = ground.problem.l1 > 0
+        # Only so many columns can be in a sixth of the rows. At first the head holds no more.
+        self._first_head = int(np.clip(6 * self._row_entries, 32, _SPARSE_HEAD))
+        self._has_small_head = False
 
     @property
     def follows_support(self) -> bool:
@@ -63,7 +67,7 @@ class Preconditioning:
             self._look_at_all = True
         elif self._n_failures >= _FAILURES_BEFORE_FULL and len(self._centre) <= _LAST_RESORT_LIMIT:
             self.is_full = True
-        return self.is_full
+        return self.is_full or self._has_small_head
 
     def build(self, objective: Objective, point: Point) -> Preconditioner:
         self._n_built += 1
@@ -85,8 +89,12 @@ class Preconditioning:
             self._by_rows = not self._sparse or few_rows or slow_null_space
         if self._by_rows:
             return self._row_sample(objective, sampling, wide)
-        head = np.sort(ranked[:head_size])
-        block = self._column_block(objective, replace(sampling, columns=head))
+        early = self._n_built <= _EARLY_BUILDS and not self._n_failures
+        self._has_small_head = early and objective.source.in_memory
+        head = ranked[:head_size]
+        if self._has_small_head:
+            head = head[np.argsort(-variance[head])[: self._first_head]]
+        block = self._column_block(objective, replace(sampling, columns=np.sort(head)))
         block.exact, block.blindness = False, min(tail_blindness, _TALL_BLINDNESS)
         return block
 
@@ -94,6 +102,8 @@ class Preconditioning:
         source, l2, head = objective.source, objective.problem.l2, all_rows.columns
         variance = all_rows.curvature.variance[head]
         size = self._growth * sample_size(len(variance), self._row_entries)
+        if self._has_small_head and not self.is_full:
+            size = _HEAD_ROWS_PER_COLUMN * len(variance)
         exact = self._n_rows <= 2 * size or (not source.in_memory and len(variance) <= _NARROW)
         sampling = all_rows if exact else self._of_size(all_rows, size)
         gram = source.total(sample_gram, sampling)
@@ -123,6 +133,7 @@ class Preconditioning:
         block = self._column_block(
             objective, replace(sampling, columns=np.sort(ranked[:head_size]))
         )
+        block.is_working_set = True
         held = np.ones(len(coef), bool)
         held[free] = False
         block.inverse_diagonal[held] = 0.0

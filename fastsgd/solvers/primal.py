@@ -165,7 +165,8 @@ class PrimalSolver(GroundedSolver):
         """Stop if the excess is within tol; sharpen a smoothed loss if that is what is left."""
         allowed, gap = self._allowed_gap(), max(self.point.smoothing_gap, 0.0)
         likely = self._promise * max(self._gains_per_promise)
-        cautious = self._caution * max(likely, self._promise * self.preconditioner.blindness)
+        doubt = self.preconditioner.doubt(self.point.gradient, self._promise)
+        cautious = max(self._caution * max(likely, self._promise), doubt)
         stuck = self._n_idle >= _PATIENCE
         unsolved = likely / 2 if self._has_barrier else max(likely, gain)
         floor = max(1e-9 * abs(self.objective), 30 * self._noise(), allowed)

@@ -9,14 +9,17 @@ import numpy as np
 import scipy.sparse as sp
 
 from fastsgd.compilation import Array
+from fastsgd.kernels.gram import add_outer_products
 from fastsgd.kernels.lanes import padded
-from fastsgd.kernels.matrices import Matrix, entries_per_row
+from fastsgd.kernels.matrices import Matrix, as_rows, entries_per_row
 from fastsgd.kernels.threads import map_in_threads, waves
 from fastsgd.solvers.objective import Anchor, Curvature, in_slices
 from fastsgd.solvers.problem import Block
 
 _GATHER_ENTRIES = 1 << 18  # Rows are copied out this many entries at a time.
-_SPARSE_PRODUCT_DENSITY = 0.1  # Above it, BLAS on a few dense rows beats a sparse product.
+# Above both of these, BLAS on a few dense rows beats a sparse product.
+_SPARSE_PRODUCT_DENSITY, _FEW_ENTRIES = 0.2, 16
+_MOST_PRODUCTS = 1 << 26  # in one call, which should outweigh its d^2 sums yet heed Ctrl-C
 
 
 @dataclass(frozen=True)
@@ -64,11 +67,16 @@ def sample_gram(block: Block, sampling: Sampling, basis: Array | None = None) ->
     step = max(1024, int(_GATHER_ENTRIES / max(entries_per_row(block.X), 1)))
     size = len(mean) if basis is None else basis.shape[1]
     gram = np.zeros((size, size))
+    entry_by_entry = basis is None and sp.issparse(block.X) and _is_sparse_enough(block.X, size)
+    if entry_by_entry:
+        step = max(step, min(size**2, _MOST_PRODUCTS // int(entries_per_row(block.X) + 1) ** 2))
 
     def gram_of(rows: Array, weights: Array, span: tuple[int, int]) -> Array:
         with np.errstate(all="ignore"):
-            X = gather(block, rows[slice(*span)], sampling.columns)
-            return _centred_gram(X, weights[slice(*span)], mean, basis)
+            rows, weights = rows[slice(*span)], weights[slice(*span)]
+            if entry_by_entry:
+                return _sparse_gram(block.X, rows, weights, sampling.columns, mean)
+            return _centred_gram(gather(block, rows, sampling.columns), weights, mean, basis)
 
     for rows, weights in sampling.draw(block):
         n_threads = min(block.n_threads, -(-len(rows) // step))
@@ -95,12 +103,24 @@ def gather(block: Block, rows: Array, columns: Any) -> Matrix:
     return X
 
 
+def _is_sparse_enough(X: Matrix, n_columns: int) -> bool:
+    return entries_per_row(X) < max(_SPARSE_PRODUCT_DENSITY * n_columns, _FEW_ENTRIES)
+
+
+def _sparse_gram(X: Matrix, rows: Array, weights: Array, columns: Any, mean: Array) -> Array:
+    places = np.full(X.shape[1], -1, np.int32)
+    places[columns] = np.arange(len(mean))
+    half, sums = np.zeros((len(mean), len(mean))), np.zeros(len(mean))
+    kept = np.empty(len(mean) + 1, np.uint64)
+    add_outer_products(as_rows(X), rows, weights, places, kept, half, sums)
+    half[np.diag_indices_from(half)] /= 2
+    half -= np.outer(sums - weights.sum() * mean / 2, mean)
+    return half + half.T
+
+
 def _centred_gram(X: Matrix, weights: Array, mean: Array, basis: Array | None) -> Array:
     if basis is not None:
         X, mean = X @ basis, mean @ basis
-    elif sp.issparse(X) and _SPARSE_PRODUCT_DENSITY * X.shape[0] * X.shape[1] > X.nnz:
-        cross = np.outer(weights @ X - weights.sum() * mean / 2, mean)
-        return (X.T @ (sp.diags_array(weights) @ X)).toarray() - cross - cross.T
     elif sp.issparse(X):
         X = X.toarray()
     X -= mean

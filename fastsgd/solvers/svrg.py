@@ -21,6 +21,7 @@ from fastsgd.solvers.preconditioners import Preconditioner
 from fastsgd.solvers.problem import Block, Problem, Summary
 
 _RATE_GROWTH = 1.5
+_MIXED_BATCH = 4096  # Rows enough to span a sorted table however its runs are read.
 _BATCH_ENTRIES = 1 << 17  # A batch this large outweighs the Python around it.
 
 
@@ -82,8 +83,9 @@ def descend_block(block: Block, chain: Chain, round_: Round) -> Chain:
     n_visits = max(1, int(round_.share * len(block.y)))
     n_batches = max(1, n_visits // round_.batch_size)
     shuffle = Shuffle(len(block.y), block.X.shape[1], block.generator(*round_.seeds))
+    interleaved = isinstance(block.X, np.ndarray) or round_.batch_size < _MIXED_BATCH
     for k in range(n_batches):
-        rows = shuffle.rows(k * n_visits // n_batches, (k + 1) * n_visits // n_batches)
+        rows = shuffle.rows(k * n_visits // n_batches, (k + 1) * n_visits // n_batches, interleaved)
         parts = in_slices(block, rows, partial(_change, block, round_, padded(chain.move)))
         change = reduce(np.add, parts)
         change = ridge_gradient(round_.problem, change * (round_.n_rows / len(rows)), chain.move)

@@ -33,7 +33,9 @@ def read_block(
     """Check everything but the finiteness of X, which the first pass over it reveals for free."""
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
-    matrix, targets = as_matrix(read_features(X)), read_targets(y)
+    matrix, targets = read_features(X), read_targets(y)
+    if isinstance(matrix, np.ndarray):
+        matrix = as_matrix(matrix)
     if len(targets) != matrix.shape[0]:
         raise ValueError(
             "Found input variables with inconsistent numbers of samples: "
@@ -74,9 +76,8 @@ def read_features(X: Any) -> Matrix:
 
 def _numeric(X: Any) -> Matrix:
     floats = [np.float64, np.float32]
-    return check_array(
-        X, accept_sparse="csr", dtype=floats, ensure_all_finite=False, input_name="X"
-    )
+    X = check_array(X, accept_sparse="csr", dtype=floats, ensure_all_finite=False, input_name="X")
+    return as_matrix(X) if sp.issparse(X) else X
 
 
 def _read_frame(frame: Any) -> Matrix:
