@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import partial
 from typing import Any, Self
 
@@ -25,7 +26,7 @@ from fastsgd.training.inputs import column_names, is_dask, read_block, read_feat
 from fastsgd.training.loop import models_of, run_epoch, run_epochs
 from fastsgd.training.prediction import margins
 from fastsgd.training.resumption import fingerprint, resumed_solvers
-from fastsgd.training.settings import Settings, draw_seed
+from fastsgd.training.settings import Settings
 from fastsgd.training.single_rows import KeptSettings, RowLearner, is_few_clean_rows
 from fastsgd.training.streams import Passes
 
@@ -89,6 +90,8 @@ class BaseSGD(callbacks.CallbackSupportMixin, BaseEstimator):
             If an error is raised instead, the estimator is as it was.
         """
         with self._transaction(), one_blas_thread():
+            # As it was before the seed is drawn, it sets aside the rows that scikit-learn would.
+            split_state = deepcopy(self.random_state) if self.early_stopping else None
             settings, validation = Settings.of(self), None
             if is_dask(X):
                 from fastsgd.training.dask_source import DaskSource, empty_like
@@ -104,8 +107,8 @@ class BaseSGD(callbacks.CallbackSupportMixin, BaseEstimator):
                 source = MemorySource(block)
             targets = self._learn_targets(source)
             if self.early_stopping and not is_dask(X):
-                fraction, seed = self.validation_fraction, draw_seed(self.random_state)
-                block, validation = holdout.split(block, fraction, is_classifier(self), seed)
+                fraction, stratified = self.validation_fraction, is_classifier(self)
+                block, validation = holdout.split(block, fraction, stratified, split_state)
                 source = MemorySource(block)
             data = {"X": X, "y": y}
             if sample_weight is not None:

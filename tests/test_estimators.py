@@ -10,7 +10,7 @@ import scipy.sparse as sp
 import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import linear_model
-from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.model_selection import GridSearchCV, ShuffleSplit, cross_val_score
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -140,3 +140,11 @@ def test_sparsify():
     assert_allclose(sparse.predict(X), dense.predict(X))
     assert_array_equal(sparse.densify().coef_, dense.coef_)
     assert_array_equal(sparse.sparsify().partial_fit(X, y).coef_, dense.partial_fit(X, y).coef_)
+
+
+@pytest.mark.parametrize("seeded", [int, np.random.RandomState])
+def test_early_stopping_sets_aside_the_rows_that_scikit_learn_would(seeded):
+    X, y = raw_table()
+    rows = np.sort(next(ShuffleSplit(test_size=0.1, random_state=3).split(X))[0])
+    model = SGDRegressor(early_stopping=True, random_state=seeded(3)).fit(X, y)
+    assert_allclose(model.coef_, SGDRegressor().fit(X[rows], y[rows]).coef_, rtol=1e-9)
