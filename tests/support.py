@@ -1,11 +1,11 @@
 """Tables, checks and child processes that many tests share."""
 
 import os
-import pickle
 import subprocess
 import sys
 from textwrap import dedent
 
+import joblib
 import numpy as np
 import scipy.sparse as sp
 from scipy.special import expit
@@ -69,8 +69,8 @@ def chunks(*arrays, size):
 
 
 def learned_state(model):
-    """Return bytes that change if anything the model knows does."""
-    return pickle.dumps(pickle.loads(pickle.dumps(model)))
+    """Return a hash that changes if anything the model knows does."""
+    return joblib.hash(model)
 
 
 def start_python(code, *arguments, cwd=None, **environment):

@@ -4,6 +4,7 @@ import numpy as np
 
 from fastsgd.compilation import Array
 from fastsgd.solvers.dual import DualSolver
+from fastsgd.solvers.dual_metric import typical_entry
 from fastsgd.solvers.ground import AutomaticOptions, Ground
 from fastsgd.solvers.online import NEWTON_LIMIT
 from fastsgd.solvers.pilot import fly_pilot
@@ -11,6 +12,8 @@ from fastsgd.solvers.preconditioning import FULL_LIMIT, ROW_SAMPLE_ENTRIES
 from fastsgd.solvers.primal import PrimalSolver
 from fastsgd.solvers.problem import Problem, Solver, Source
 from fastsgd.solvers.sources import MemorySource
+
+_EVEN_COLUMNS = 100.0
 
 
 def automatic_solver(
@@ -23,7 +26,7 @@ def automatic_solver(
             if ground.first.objective <= 2 * pilot.constant_objective:
                 return PrimalSolver(ground, options, pilot.preconditioner)
     ground = Ground(source, problem, start)
-    dual = source.in_memory and problem.l2 > 0 and not problem.l1 and _suits_dual(ground)
+    dual = source.in_memory and (problem.l1 or problem.l2) and _suits_dual(ground)
     return DualSolver(ground, options) if dual else PrimalSolver(ground, options)
 
 
@@ -31,6 +34,12 @@ def _suits_dual(ground: Ground) -> bool:
     """With many columns, rows end on or near a kink, so the curvature says little about a step."""
     n_rows, loss = ground.summary.n_rows, ground.problem.loss
     n_columns = int(np.count_nonzero(ground.first.curvature.second))
+    if ground.problem.l1:
+        if not (loss._piecewise and ground.sparse and n_columns > FULL_LIMIT):
+            return False
+        # Its steps for L1 are slow along columns far larger than the rest.
+        curvature, typical = ground.first.curvature, ground.objective.source.total(typical_entry)
+        return curvature.second.max() <= _EVEN_COLUMNS * curvature.total * typical**2
     if loss._piecewise:
         return n_columns > min(max(n_rows, NEWTON_LIMIT), FULL_LIMIT)
     # The primal solver needs all rows in its preconditioner here, and a new one if the loss bends.

@@ -21,6 +21,7 @@ from fastsgd.solvers.sampling import gather
 _SLACK = 30.0
 _MOST_DIRECTIONS, _DIRECTION_VALUES = 24, 1 << 24
 _POWER_ITERATIONS = 2
+_LASSO_STIFFNESS = 3.0
 
 
 class DualMetric:
@@ -33,12 +34,15 @@ class DualMetric:
         problem, n_rows, width = ground.problem, len(block.y), ground.natural_width
         evenly = ground.objective.reread(floor=1e6).at(ground.first.model).curvature
         sizes = np.append(evenly.second / evenly.total, 1.0)
-        self.ridge = np.append(np.full(len(sizes) - 1, problem.l2), 0.0)
+        penalised = np.arange(len(sizes)) < len(sizes) - 1
+        self.ridge = problem.l2 * penalised
         # With more rows than columns, less slack lets every column be stiffened to its own scale.
         rows_per_column = n_rows / np.count_nonzero(sizes)
         slack = min(rows_per_column / 2, _SLACK) if rows_per_column > 2 else _SLACK
-        level = _level(sizes / problem.l2, width, n_rows, slack)
-        self._diagonal = np.maximum(self.ridge, sizes / level)
+        # L1 holds a weight of typical size as firmly as an L2 penalty of this strength would.
+        least = problem.l2 + _LASSO_STIFFNESS * problem.l1 * typical_entry(block) / width
+        level = _level(sizes / least, width, n_rows, slack)
+        self._diagonal = np.maximum(least * penalised, sizes / level)
         self.reach = 1 / self._diagonal
         self.reach[-1] *= problem.fit_intercept
 
@@ -46,15 +50,16 @@ class DualMetric:
         shares = shares / ground.summary.weight
         root = np.sqrt(self.reach)[:, None]
         basis = _telling_directions(
-            block, shares, root, sizes * (self._diagonal > self.ridge), generator
+            block, shares, root, sizes * (self._diagonal > least * penalised), generator
         )
         projections = np.concatenate([part for _, _, part in _project(block, root * basis)])
         strengths, rotation = np.linalg.eigh((projections.T * shares) @ projections)
         basis, self.projections = basis @ rotation, projections @ rotation
         rest = max(sizes @ self.reach - strengths.sum(), 0.0)
         level = _level(strengths, width + rest / n_rows, n_rows, _SLACK)
-        # A direction in which large columns nearly cancel is softened, but not below the penalty.
-        softest = np.maximum(self.ridge * self.reach @ basis**2, 1e-10)
+        # A direction in which large columns nearly cancel is softened, but not below the penalty,
+        # and not at all under L1, whose steps rely on M^-1 <= diag(reach).
+        softest = np.maximum(self.ridge * self.reach @ basis**2, 1.0 if problem.l1 else 1e-10)
         self._stiffening = np.maximum(strengths / level, softest)
         self.basis, self.gains = root * basis, 1 / self._stiffening - 1
 
@@ -70,6 +75,14 @@ class DualMetric:
         """Return (M - penalty) move."""
         along = (self._stiffening - 1) * ((self._diagonal * move) @ self.basis)
         return (self._diagonal - self.ridge) * move + self._diagonal * (self.basis @ along)
+
+
+def typical_entry(block: Block) -> float:
+    """Return the median size of the non-zeros in a few rows."""
+    rows = np.arange(0, len(block.y), len(block.y) // 32 + 1)
+    X = gather(block, rows, slice(None))
+    entries = np.abs(X.ravel() if isinstance(X, np.ndarray) else X.data)
+    return float(np.median(entries[entries > 0])) if entries.any() else 1.0
 
 
 def _level(strengths: Array, width: float, n_rows: int, slack: float) -> float:

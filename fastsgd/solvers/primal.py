@@ -149,8 +149,12 @@ class PrimalSolver(GroundedSolver):
         It can belong to a row that is about to leave the curved part of its loss.
         """
         loss, allowed, l2 = self._problem.loss, self._allowed_gap(), self._problem.l2
-        if loss._quadratic or self._has_barrier or self._n_idle >= _PATIENCE:
+        if loss._quadratic or self._n_idle >= _PATIENCE:
             return True
+        if self._has_barrier:
+            # A row stuck too near its kink promises its own share of the barrier, step after step.
+            share = self.point.smoothing_gap / self.n_rows
+            return not self.preconditioner.exact or self._promise <= share / 4 + self._noise()
         if loss._piecewise:
             return promised <= 4 * allowed
         steady = np.all(before.curvature.variance + l2 <= 2 * (self.point.curvature.variance + l2))

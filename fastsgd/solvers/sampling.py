@@ -17,8 +17,7 @@ from fastsgd.solvers.objective import Anchor, Curvature, in_slices
 from fastsgd.solvers.problem import Block
 
 _GATHER_ENTRIES = 1 << 18  # Rows are copied out this many entries at a time.
-# Above both of these, BLAS on a few dense rows beats a sparse product.
-_SPARSE_PRODUCT_DENSITY, _FEW_ENTRIES = 0.2, 16
+_SPARSE_PRODUCT_DENSITY = 0.2  # Above it, BLAS on a few dense rows beats a sparse product.
 _MOST_PRODUCTS = 1 << 26  # in one call, which should outweigh its d^2 sums yet heed Ctrl-C
 
 
@@ -64,12 +63,13 @@ class Sampling:
 def sample_gram(block: Block, sampling: Sampling, basis: Array | None = None) -> Array:
     """Return the centred Hessian of the chosen columns, or of their combinations in ``basis``."""
     mean = sampling.curvature.mean[sampling.columns]
-    step = max(1024, int(_GATHER_ENTRIES / max(entries_per_row(block.X), 1)))
+    row_entries = max(entries_per_row(block.X), 1)
+    step = max(1024, int(_GATHER_ENTRIES / row_entries))
     size = len(mean) if basis is None else basis.shape[1]
     gram = np.zeros((size, size))
-    entry_by_entry = basis is None and sp.issparse(block.X) and _is_sparse_enough(block.X, size)
+    entry_by_entry = basis is None and row_entries < _SPARSE_PRODUCT_DENSITY * size
     if entry_by_entry:
-        step = max(step, min(size**2, _MOST_PRODUCTS // int(entries_per_row(block.X) + 1) ** 2))
+        step = max(step, min(size**2, _MOST_PRODUCTS // int(row_entries) ** 2))
 
     def gram_of(rows: Array, weights: Array, span: tuple[int, int]) -> Array:
         with np.errstate(all="ignore"):
@@ -101,10 +101,6 @@ def gather(block: Block, rows: Array, columns: Any) -> Matrix:
     X = X.astype(np.float64, copy=False)
     X -= block.centre[: block.X.shape[1]][columns]
     return X
-
-
-def _is_sparse_enough(X: Matrix, n_columns: int) -> bool:
-    return entries_per_row(X) < max(_SPARSE_PRODUCT_DENSITY * n_columns, _FEW_ENTRIES)
 
 
 def _sparse_gram(X: Matrix, rows: Array, weights: Array, columns: Any, mean: Array) -> Array:
