@@ -153,7 +153,8 @@ class PrimalSolver(GroundedSolver):
             return True
         if self._has_barrier:
             # A row stuck too near its kink promises its own share of the barrier, step after step.
-            share = self.point.smoothing_gap / self.n_rows
+            summary = self._ground.summary
+            share = self.point.smoothing_gap * max(summary.least_weight / summary.weight, 1e-9)
             return not self.preconditioner.exact or self._promise <= share / 4 + self._noise()
         if loss._piecewise:
             return promised <= 4 * allowed

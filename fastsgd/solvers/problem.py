@@ -71,12 +71,13 @@ class Summary:
     weight: float
     mean_target: float
     largest_target: float
+    least_weight: float  # above zero
 
     @classmethod
     def of(cls, block: Block) -> "Summary":
         y, weights, n_rows = block.y, block.weights, len(block.y)
         if block.is_weightless:
-            return cls(block.X.shape[1], n_rows, 0.0, 0.0, 0.0, 0.0)
+            return cls(block.X.shape[1], n_rows, 0.0, 0.0, 0.0, 0.0, np.inf)
         if len(weights):
             y, weights = y[weights > 0], weights[weights > 0]
         weight = float(weights.sum()) if len(weights) else float(n_rows)
@@ -85,7 +86,8 @@ class Summary:
         low, high = float(y.min()), float(y.max())
         n_entries = n_rows * entries_per_row(block.X)
         mean = min(max(mean, low), high)  # Exact for a constant target.
-        return cls(block.X.shape[1], n_rows, n_entries, weight, mean, max(-low, high))
+        least = float(weights.min()) if len(weights) else 1.0
+        return cls(block.X.shape[1], n_rows, n_entries, weight, mean, max(-low, high), least)
 
     def check_weight(self) -> None:
         if not self.weight:
@@ -101,6 +103,7 @@ class Summary:
             self.mean_target
             + (other.mean_target - self.mean_target) * (other.weight / (weight or 1)),
             max(self.largest_target, other.largest_target),
+            min(self.least_weight, other.least_weight),
         )
 
 
