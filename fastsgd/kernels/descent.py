@@ -7,15 +7,14 @@ from fastsgd.compilation import Array, Kernel, Output, helper
 from fastsgd.kernels.lanes import fence, prefetch
 from fastsgd.kernels.loss_calls import loss_terms
 from fastsgd.kernels.optimizers import SGD, bias_corrections, optimizer_step
+from fastsgd.kernels.quads import QUAD, add_group, dot_group, group_at
 from fastsgd.kernels.rows import (
     Rows,
     add_row,
-    dot,
     is_sparse,
     list_columns,
     listed_column,
     lookahead,
-    row_at,
     squared_norm,
 )
 from fastsgd.kernels.truncation import OWED, missed_truncations, record, truncation
@@ -58,17 +57,20 @@ def descend(
     lasso: Output | None,
     moments: Output | None,
     iterate_sum: Output | None,
+    slopes: Output | None,
 ) -> tuple[float, float]:
     """One update per batch: w <- (1 - eta * l2) * w - eta * mean(s * loss'(y, x . w + b) * x).
 
     ``model`` holds w, then b. Inside the loop w is ``scale * model[:d]``, so the
     L2 penalty costs one multiplication; likewise the sum of the iterates is
     ``iterate_sum + averaging_weight * model``. State that is None compiles away.
+    Given room for four ``slopes``, a batch is read four rows at a time.
     Returns the weighted sum of the losses seen, and the sum of the weights.
     """
     scale, averaging_weight, intercept, intercept_sum = 1.0, 0.0, model[d], 0.0
     loss_sum = weight_sum = 0.0
-    ahead = lookahead(X)
+    group = 1 if slopes is None else QUAD
+    ahead = max(lookahead(X), group)
     batch_size = 1 if batch is None else rule.batch_size
     update = 0
     for start in range(0, len(order), batch_size):
@@ -79,25 +81,30 @@ def descend(
             _catch_up(X, model, batch[1], n_listed, lasso, update, iterate_sum)
 
         slope_sum = 0.0
-        for position in range(start, start + 1 if batch is None else stop):
-            row, upcoming = row_at(order, position), row_at(order, position + ahead)
-            prefetch(y, upcoming)
-            margin = scale * dot(X, row, model, None, upcoming) + intercept
-            value, slope, _ = loss_terms(loss, y[row], margin)
-            weight = 1.0
-            if batch is not None and rule.passive_aggressive:
-                slope = _passive_aggressive_slope(X, row, value, slope, eta, rule)
-            if len(weights):
-                prefetch(weights, upcoming)
-                weight = weights[row] * rule.weight_scale
-                if weight == 0 and math.isfinite(margin):
-                    value = slope = 0.0
-                slope *= weight
-            loss_sum += weight * value
-            weight_sum += weight
-            slope_sum = slope if batch is None else slope_sum + slope
+        for first in range(start, start + 1 if batch is None else stop, group):
+            rows, upcoming = group_at(slopes, order, first), group_at(slopes, order, first + ahead)
+            products = dot_group(slopes, X, rows, model, upcoming)
+            for k in range(len(rows)):
+                row, margin, slope = rows[k], scale * products[k] + intercept, 0.0
+                if k == 0 or first + k < stop:
+                    prefetch(y, upcoming[k])
+                    value, slope, _ = loss_terms(loss, y[row], margin)
+                    weight = 1.0
+                    if batch is not None and rule.passive_aggressive:
+                        slope = _passive_aggressive_slope(X, row, value, slope, eta, rule)
+                    if len(weights):
+                        prefetch(weights, upcoming[k])
+                        weight = weights[row] * rule.weight_scale
+                        if weight == 0 and math.isfinite(margin):
+                            value = slope = 0.0
+                        slope *= weight
+                    loss_sum += weight * value
+                    weight_sum += weight
+                    slope_sum = slope if batch is None else slope_sum + slope
+                if slopes is not None:
+                    slopes[k] = slope
             if batch is not None:
-                add_row(X, row, slope, batch[0], None, upcoming)
+                add_group(slopes, slope, X, rows, batch[0], upcoming)
 
         mean = 1.0 if batch is None else 1 / (stop - start)
         if moments is None:
@@ -111,7 +118,7 @@ def descend(
                 scale *= shrink
             if batch is None:
                 # The fence keeps the division out of the chain from one update to the next.
-                add_row(X, row, slope_sum * fence(-eta / scale), model, None, upcoming)
+                add_row(X, row, slope_sum * fence(-eta / scale), model, None, upcoming[0])
             else:
                 _apply(
                     X, model, batch, n_listed, -eta * mean / scale, iterate_sum, averaging_weight

@@ -12,6 +12,7 @@ from fastsgd.kernels.descent import Rule, descend
 from fastsgd.kernels.lanes import padded, padded_zeros
 from fastsgd.kernels.matrices import Matrix, as_rows, entries_per_row
 from fastsgd.kernels.optimizers import SGD
+from fastsgd.kernels.quads import QUAD
 from fastsgd.kernels.threads import map_in_threads, rows_per_call, waves
 from fastsgd.kernels.truncation import LEDGER_WIDTH, OWED
 from fastsgd.losses import CompiledLoss
@@ -117,9 +118,11 @@ def _run_slice(
     extras = lasso, moments, iterate_sum
     if rule.batch_size > 1 or rule.passive_aggressive or any(part is not None for part in extras):
         batch = padded_zeros(1, d + 1)[0], np.empty(d, np.int64)
+    in_quads = rule.batch_size > 1 and lasso is None and isinstance(X, np.ndarray)
+    state = model, batch, *extras, padded_zeros(1, QUAD)[0] if in_quads else None
 
     loss_sum, weight_sum = descend(
-        as_rows(X), y, weights, order, rates, loss, rule, steps.start, d, model, batch, *extras
+        as_rows(X), y, weights, order, rates, loss, rule, steps.start, d, *state
     )
 
     if lasso is not None:

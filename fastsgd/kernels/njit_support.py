@@ -20,6 +20,7 @@ from fastsgd.kernels.descent import Rule, descend
 from fastsgd.kernels.lanes import WIDTH
 from fastsgd.kernels.optimizers import SGD
 from fastsgd.kernels.public import full_batch_step, minibatch_epoch, sgd_epoch
+from fastsgd.kernels.quads import QUAD
 from fastsgd.kernels.truncation import LEDGER_WIDTH
 from fastsgd.losses import SQUARED_ADDRESS, CompiledLoss
 
@@ -100,11 +101,11 @@ def _epoch(
     batch = np.zeros(d + WIDTH), np.empty(d, np.int64)
     if l1 > 0:
         lasso = np.zeros(d), np.zeros(d, np.int64), np.zeros((n_updates + 1, LEDGER_WIDTH))
-        loss_sum, weight_sum = _descend(*given, batch, lasso, None, None)
+        loss_sum, weight_sum = _descend(*given, batch, lasso, None, None, None)
     elif batch_size > 1:
-        loss_sum, weight_sum = _descend(*given, batch, None, None, None)
+        loss_sum, weight_sum = _descend(*given, batch, None, None, None, np.zeros(QUAD))
     else:
-        loss_sum, weight_sum = _descend(*given, None, None, None, None)
+        loss_sum, weight_sum = _descend(*given, None, None, None, None, None)
 
     if not (np.isfinite(loss_sum) and all_finite(model)):
         if not (all_finite(rows) and all_finite(targets)):

@@ -30,15 +30,20 @@ from fastsgd.kernels.lanes import (
 Rows: TypeAlias = Any
 
 
-def by_layout(dense: Callable[..., Any], sparse: Callable[..., Any]) -> Callable[..., Any]:
+def by_first_argument(for_array: Callable[..., Any], other: Callable[..., Any]) -> Any:
+    """Return an operation that compiles as one or the other, by the type of its first argument."""
+
     def operation(*arguments: Any) -> Any:
         raise NotImplementedError("Row operations run in compiled code only.")
 
     def select(*arguments: Any) -> Any:
-        return dense if isinstance(arguments[0], types.Array) else sparse
+        return for_array if isinstance(arguments[0], types.Array) else other
 
     overload(operation, jit_options=HELPER_FLAGS, strict=False)(select)
     return operation
+
+
+by_layout = by_first_argument  # with X first: dense, then CSR
 
 
 @helper
