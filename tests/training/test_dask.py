@@ -53,7 +53,8 @@ def test_frames_predict_and_score():
         given, known = ((table[list("abcdef")], table[target]) for table in (lazy, frame))
         model.fit(*given)
         assert list(model.feature_names_in_) == list("abcdef")
-        assert list(model.predict(given[0]).compute()) == pytest.approx(model.predict(known[0]))
+        expected = pytest.approx(model.predict(known[0]).tolist())
+        assert model.predict(given[0]).compute().tolist() == expected
         assert model.score(*given) == pytest.approx(model.score(*known))
         assert model.score(*known) > 0.8
 
