@@ -11,8 +11,9 @@ from sklearn.exceptions import ConvergenceWarning
 from fastsgd import SGDClassifier, SGDRegressor
 
 from .oracles import Array, Task
+from .support.sizes import rows
 
-N_PROBLEMS = 2000
+N_PROBLEMS = rows(2000)
 _CLASSIFICATION = ("hinge", "log_loss", "squared_hinge", "modified_huber")
 _LOG_LINK = ("poisson", "gamma", "tweedie")
 _PLAIN = (

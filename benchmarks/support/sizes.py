@@ -1,6 +1,7 @@
 """Full sizes, or a twentieth of the rows for a quick check that everything runs."""
 
 import os
+import sys
 
 import psutil
 
@@ -31,5 +32,5 @@ def _short(count: int) -> str:
 
 
 # asv does not tell a benchmark about --quick, and would run every tracker at full size.
-if os.environ.get("ASV") and {"--quick", "-q"} & set(psutil.Process(os.getppid()).cmdline()):
+if "asv_runner" in sys.modules and {"--quick", "-q"} & set(psutil.Process(os.getppid()).cmdline()):
     use_quick_sizes()
