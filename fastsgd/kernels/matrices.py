@@ -43,6 +43,12 @@ def entries_per_row(X: Matrix) -> float:
     return X.shape[1] if isinstance(X, np.ndarray) else X.nnz / max(X.shape[0], 1)
 
 
+def work_per_row(X: Matrix) -> float:
+    """Return the cost of a row in dense entries. In wide CSR, each entry misses the cache."""
+    scattered = not isinstance(X, np.ndarray) and X.shape[1] > 1 << 14
+    return entries_per_row(X) * (4 if scattered else 1)
+
+
 def check_sparse_structure(X: Any) -> None:
     """Refuse indices that SciPy's conversion to CSR would follow out of bounds."""
     if X.format in ("csc", "bsr"):

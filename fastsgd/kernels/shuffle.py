@@ -2,12 +2,20 @@
 
 import numpy as np
 
-from fastsgd.compilation import Array
+from fastsgd.compilation import Array, Kernel, Output
 
 _STRATA = 16
 # Up to either size a uniform shuffle costs little more than reading in order.
 _UNIFORM_ROWS = 1 << 16
 _UNIFORM_ENTRIES = 1 << 22
+
+
+@Kernel
+def _interleave(windows: Array, rows: Output) -> None:
+    for window in range(len(rows)):
+        for step in range(rows.shape[1]):
+            for stratum in range(_STRATA):
+                rows[window, step, stratum] = windows[window, stratum] + step
 
 
 class Shuffle:
@@ -32,7 +40,7 @@ class Shuffle:
         cuts = np.sort(generator.integers(len(runs) + 1, size=n_singles))
         shifts = np.repeat(np.arange(n_singles + 1), np.diff(cuts, prepend=0, append=len(runs)))
         strata = generator.permuted((runs * self._run + shifts).reshape(_STRATA, -1), axis=1)
-        self._windows = generator.permuted(strata.T, axis=1)
+        self._windows = np.ascontiguousarray(generator.permuted(strata.T, axis=1))
         self._singles = generator.permutation(cuts * self._run + np.arange(n_singles))
 
     def rows(self, start: int, stop: int, interleaved: bool = True) -> Array:
@@ -44,12 +52,12 @@ class Shuffle:
         end = len(self._windows) * size
         if start >= end:
             return self._singles[start - end : stop - end]
-        windows, steps = self._windows[start // size : -(-stop // size)], np.arange(self._run)
+        windows = self._windows[start // size : -(-stop // size)]
         if interleaved:
-            rows = np.tile(windows, self._run)
-            rows += np.repeat(steps, _STRATA)
+            rows = np.empty((len(windows), self._run, _STRATA), np.int64)
+            _interleave(windows, rows)
         else:
-            rows = windows[:, :, None] + steps
+            rows = windows[:, :, None] + np.arange(self._run)
         rows = rows.ravel()[start % size :][: stop - start]
         return rows if stop <= end else np.concatenate([rows, self._singles[: stop - end]])
 

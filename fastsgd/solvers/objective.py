@@ -9,7 +9,7 @@ import numpy as np
 
 from fastsgd.compilation import Array
 from fastsgd.kernels.lanes import padded, padded_zeros
-from fastsgd.kernels.matrices import NO_VALUES, as_rows, entries_per_row
+from fastsgd.kernels.matrices import NO_VALUES, as_rows, entries_per_row, work_per_row
 from fastsgd.kernels.passes import Reading, describe_rows, measure
 from fastsgd.kernels.quads import QUAD, moment_sums
 from fastsgd.kernels.threads import map_in_threads, rows_per_call, useful_threads, waves
@@ -39,14 +39,14 @@ class Anchor(NamedTuple):
 def in_slices(block: Block, rows: Array | None, function: Callable[[Array], Any]) -> Iterator[Any]:
     """Yield ``function`` of consecutive slices of the rows (None for all), run on the threads."""
     count = len(block.y) if rows is None else len(rows)
-    row_entries = entries_per_row(block.X)
-    n_threads = useful_threads(count * row_entries, block.n_threads)
+    n_threads = useful_threads(count * work_per_row(block.X), block.n_threads)
+    share = rows_per_call(block.X.shape[1], entries_per_row(block.X))
 
     def run(span: tuple[int, int]) -> Any:
         with np.errstate(all="ignore"):
             return function(np.arange(*span) if rows is None else rows[slice(*span)])
 
-    for spans in waves(count, rows_per_call(block.X.shape[1], row_entries), n_threads):
+    for spans in waves(count, share, n_threads):
         yield from map_in_threads(run, spans)
 
 
