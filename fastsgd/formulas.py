@@ -18,8 +18,8 @@ def _ramp(
 ) -> Terms:
     """Terms of max(u * excess - softness * u^2 / 2) over low <= u <= high.
 
-    ``sign`` is the derivative of ``excess`` in z. Nine losses have this form, and
-    the Moreau envelope of one just adds the width to its softness.
+    ``sign`` is the derivative of ``excess`` in z. The piecewise losses have this form,
+    and the Moreau envelope of one just adds the width to its softness.
     """
     if width < 0:
         return _barrier_ramp(excess, sign, low, high, softness, -width)

@@ -178,7 +178,7 @@ def _sparse_listed_column(X: Rows, columns: Array, count: int, k: int) -> int:
 
 
 def _dense_lookahead(X: Rows) -> int:
-    return max(1, min(32, 4096 // (X.shape[1] * X.itemsize)))
+    return max(1, min(32, 16384 // (X.shape[1] * X.itemsize)))
 
 
 def _sparse_lookahead(X: Rows) -> int:
