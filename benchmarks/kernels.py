@@ -23,12 +23,9 @@ class _OnePass:
     run: Callable[[], Any]
 
     def _prepare(self, kernel: str, problem: Any, threads: int = 1) -> None:
-        self.limits = threadpool_limits(threads)
+        threadpool_limits(threads)  # Never restored: asv gives each case its own process.
         self.run = one_pass(kernel, problem.X, problem.y, threads)
         self.run()  # Compiles.
-
-    def teardown(self, *parameters: Any) -> None:
-        self.limits.restore_original_limits()
 
     def time_epoch(self, *parameters: Any) -> None:
         self.run()
