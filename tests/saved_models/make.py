@@ -8,10 +8,12 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import scipy.sparse as sp
 from support import one_hot_table, plain_table, raw_table
 
 from fastsgd import SGDClassifier, SGDRegressor, schedules
 from fastsgd.base import FORMAT_VERSION
+from fastsgd.losses import get_loss
 
 
 def margins(model, X):
@@ -31,11 +33,24 @@ def examples():
     options = {"learning_rate": schedules.InverseTime(0.05, 0.1), "optimizer": "adam"}
     model = SGDRegressor(**options, average=True, random_state=0).partial_fit(X[:50], y[:50])
     yield "mid_schedule", model, X[50:], y[50:]
+    model = SGDRegressor(get_loss("huber", epsilon=0.5), random_state=0).fit(X[:50], y[:50])
+    yield "loss_object", model, X[50:], y[50:]
+    options = {"learning_rate": "adaptive", "penalty": "l1", "alpha": 0.01, "random_state": 0}
+    labels = np.digitize(y, np.quantile(y, [0.3, 0.6]))
+    model = SGDClassifier(**options).fit(X[:50], labels[:50])
+    yield "multiclass_schedule", model, X[50:], labels[50:]
+    for name, X in (("online", raw_table(60)[0]), ("online_wide", one_hot_table(60, 160)[0])):
+        model = SGDClassifier("log_loss", random_state=0)
+        model.partial_fit(X[:50], labels[:50], classes=[0, 1, 2])
+        yield f"multiclass_{name}", model, sp.csr_array(X)[50:].toarray(), labels[50:]
+    model = SGDClassifier("log_loss", random_state=0).fit(X[:50], labels[:50])
+    yield "multiclass_fit_wide", model, X[50:].toarray(), labels[50:]
 
 
 if __name__ == "__main__":
     for name, model, X, y in examples():
         saved, before = pickle.dumps(model, 5), margins(model, X)
         fixture = saved, X, y, before, margins(model.partial_fit(X, y), X)
-        with (Path(__file__).parent / f"format_{FORMAT_VERSION}_{name}.pickle").open("xb") as file:
-            pickle.dump(fixture, file, 5)
+        path = Path(__file__).parent / f"format_{FORMAT_VERSION}_{name}.pickle"
+        if not path.exists():
+            path.write_bytes(pickle.dumps(fixture, 5))
