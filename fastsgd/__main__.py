@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from joblib import cpu_count
 
-from fastsgd.compilation import Array
+from fastsgd._compilation import Array
 from fastsgd.datasets import load_houses
 from fastsgd.regressor import SGDRegressor
 from fastsgd.schedules import Schedule

@@ -9,17 +9,18 @@ from scipy.special import log_expit, softmax
 from sklearn.base import ClassifierMixin
 from sklearn.utils.metaestimators import available_if
 
-from fastsgd.base import BaseSGD
-from fastsgd.compilation import Array
+from fastsgd._base import BaseSGD
+from fastsgd._compilation import Array
+from fastsgd._data.blocks import Block
+from fastsgd._data.inputs import is_dask
+from fastsgd._data.sources import Source
+from fastsgd._data.targets import Labels, LabelWeights
 from fastsgd.losses import Loss
 from fastsgd.schedules import Schedule
-from fastsgd.solvers.problem import Block, Source
-from fastsgd.training.inputs import is_dask
-from fastsgd.training.targets import Labels, LabelWeights
 
 
 def _has_probabilities(classifier: "SGDClassifier") -> bool:
-    if classifier.loss not in ("log_loss", "modified_huber"):
+    if classifier.loss not in ("log_loss", "multinomial", "modified_huber"):
         raise AttributeError(
             f"probability estimates are not available for loss={classifier.loss!r}"
         )
@@ -42,8 +43,9 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
     loss : str or fastsgd.losses.Loss, default="hinge"
         Also "log_loss", "modified_huber", "squared_hinge", "perceptron",
         "squared_error", "huber", "epsilon_insensitive" and
-        "squared_epsilon_insensitive". Under "auto", "perceptron" fits the hinge
-        loss, because its own optimum is the zero model.
+        "squared_epsilon_insensitive". "multinomial" fits all classes as one model,
+        with the loss ``log(sum(exp(margins))) - margins[class]``. Under "auto",
+        "perceptron" fits the hinge loss, because its own optimum is the zero model.
     class_weight : dict, "balanced" or None, default=None
         Multiplies the weight ``s`` of each row by that of its class. "balanced"
         gives all classes the same total weight.
@@ -146,7 +148,8 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
         """Return each class's probability against the rest, scaled to sum to one.
 
         That is ``1 / (1 + exp(-margin))`` for "log_loss", and
-        ``(clip(margin, -1, 1) + 1) / 2`` for "modified_huber".
+        ``(clip(margin, -1, 1) + 1) / 2`` for "modified_huber". Under "multinomial"
+        the probabilities are ``exp(margin) / sum(exp(margins))``.
 
         Parameters
         ----------
@@ -156,7 +159,7 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
         -------
         ndarray of shape (n_samples, n_classes)
         """
-        return self._from_margins(X, lambda: partial(_probabilities, self.loss == "log_loss"))
+        return self._from_margins(X, lambda: partial(_probabilities, self.loss))
 
     @available_if(_has_probabilities)
     def predict_log_proba(self, X: Any) -> Any:
@@ -233,9 +236,11 @@ def _labels(classes: Array, margins: Array) -> Array:
     return classes[_for_each_class(margins).argmax(axis=1)]
 
 
-def _probabilities(logistic: bool, margins: Array) -> Array:
+def _probabilities(loss: Any, margins: Array) -> Array:
+    if loss == "multinomial" and margins.shape[1] > 1:
+        return softmax(margins, axis=1)
     margins = _for_each_class(margins)
-    if logistic:
+    if loss != "modified_huber":
         return softmax(log_expit(margins), axis=1)
     odds = np.clip(margins, -1, 1) + 1
     odds[~odds.any(axis=1)] = 1.0

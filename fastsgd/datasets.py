@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastsgd.compilation import Array
+from fastsgd._compilation import Array
 
 __all__ = ["load_houses"]
 

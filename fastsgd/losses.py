@@ -10,9 +10,9 @@ import numba
 import numpy as np
 from numba.core.errors import NumbaError
 
-from fastsgd import formulas
-from fastsgd.compilation import FLAGS, Array, compile_cached
-from fastsgd.formulas import Terms
+from fastsgd import _formulas
+from fastsgd._compilation import FLAGS, Array, compile_cached
+from fastsgd._formulas import Terms
 
 __all__ = ["Loss", "get_loss"]
 
@@ -80,28 +80,36 @@ class Loss:
         return CompiledLoss(_compile_own(self.value, self.derivative).address, 0.0, False)
 
     @property
-    def _quadratic(self) -> bool:
+    def constant_hessian(self) -> bool:
+        """Whether the curvature is the same for all targets and margins."""
         return False
 
     @property
-    def _kinked(self) -> bool:
+    def is_multiclass(self) -> bool:
+        """Whether one value depends on the margins of all classes."""
+        return False
+
+    @property
+    def has_kinks(self) -> bool:
         """Whether the slope may jump, or turn within a sliver of the range of the targets."""
         return True
 
     @property
-    def _piecewise(self) -> bool:
+    def is_piecewise(self) -> bool:
         """Whether the curvature may jump."""
         return True
 
     @property
-    def _bounded_slope(self) -> bool:
+    def has_bounded_slope(self) -> bool:
+        """Whether the slope is known to stay within fixed limits."""
         return False
 
     @property
     def _has_barrier(self) -> bool:
         return False
 
-    def _check_targets(self, y: Array) -> None:
+    def check_targets(self, y: Array) -> None:
+        """Raise a ValueError if ``y`` holds a target that this loss does not accept."""
         if self.targets == "real":
             return
         is_valid, wanted = _VALID_TARGETS[self.targets]
@@ -112,7 +120,7 @@ class Loss:
                 "Drop or correct such rows, or choose another loss."
             )
 
-    def _constant_margin(self, mean_target: float) -> float:
+    def constant_margin(self, mean_target: float) -> float:
         """Return the margin of the model that always predicts the mean."""
         if self.link == "log":
             return math.log(mean_target) if mean_target > 0 else 0.0
@@ -149,15 +157,20 @@ def _compile_own(value: Any, derivative: Any) -> Any:
 
 
 @cache
-def _compile_built_in(formula: Callable[..., Terms]) -> Any:
-    return compile_cached(numba.cfunc, formula, FORMULA_SIGNATURE)
+def _compile_built_in(formula: str) -> Any:
+    return compile_cached(numba.cfunc, getattr(_formulas, formula), FORMULA_SIGNATURE)
+
+
+@cache
+def _jitted(formula: str) -> Callable[..., Terms]:
+    return numba.njit(**FLAGS)(getattr(_formulas, formula))
 
 
 @dataclass(frozen=True)
 class _Term:
-    """One term of a built-in formula, as a function of (y, z)."""
+    """One term of a built-in formula, as a function of (y, z). Pickles name it and its fields."""
 
-    formula: Callable[..., Terms]
+    formula: str
     parameter: float
     position: int
 
@@ -165,79 +178,75 @@ class _Term:
         return _jitted(self.formula)(float(y), float(z), self.parameter, 0.0)[self.position]
 
 
-@cache
-def _jitted(formula: Callable[..., Terms]) -> Callable[..., Terms]:
-    return numba.njit(**FLAGS)(formula)
+_SMOOTH = ("squared_error", "log_loss", "tweedie")
+_KINKED = ("absolute_error", "quantile", "huber", "epsilon_insensitive", "hinge")
 
 
 @dataclass(frozen=True)
 class _BuiltIn(Loss):
+    """Pickles name this class."""
+
     value: _Term
 
     @property
     def compiled(self) -> CompiledLoss:
-        formula = self.value.formula
-        if formula is formulas.squared_error:
+        if self.constant_hessian:
             return _SQUARED
-        address = _compile_built_in(formula).address
-        return CompiledLoss(
-            address, self.value.parameter, formula not in (formulas.log_loss, formulas.tweedie)
-        )
+        address = _compile_built_in(self.value.formula).address
+        return CompiledLoss(address, self.value.parameter, self.is_piecewise)
 
     @property
-    def _quadratic(self) -> bool:
-        return self.value.formula is formulas.squared_error
+    def constant_hessian(self) -> bool:
+        return self.value.formula == "squared_error"
 
     @property
-    def _kinked(self) -> bool:
-        kinked = (
-            formulas.absolute_error,
-            formulas.quantile,
-            formulas.huber,
-            formulas.epsilon_insensitive,
-            formulas.hinge,
-        )
-        return self.value.formula in kinked
+    def has_kinks(self) -> bool:
+        return self.value.formula in _KINKED
 
     @property
-    def _piecewise(self) -> bool:
-        return self.value.formula not in (
-            formulas.squared_error,
-            formulas.log_loss,
-            formulas.tweedie,
-        )
+    def is_piecewise(self) -> bool:
+        return self.value.formula not in _SMOOTH
 
     @property
     def _has_barrier(self) -> bool:
-        return self._piecewise
+        return self.is_piecewise
 
     @property
-    def _bounded_slope(self) -> bool:
-        return self._kinked or self.value.formula in (formulas.log_loss, formulas.modified_huber)
+    def has_bounded_slope(self) -> bool:
+        return self.has_kinks or self.value.formula in ("log_loss", "modified_huber")
+
+
+class _Multinomial(_BuiltIn):
+    """log(sum(exp(z))) - z[class]. For two classes it is the log loss, whose terms it holds."""
+
+    @property
+    def is_multiclass(self) -> bool:
+        return True
 
 
 # name: formula, its parameter (a number, or the option that gives it), link, targets
-_BUILT_IN: dict[str, tuple[Callable[..., Terms], float | str, Link, Targets]] = {
-    "squared_error": (formulas.squared_error, 0.0, "identity", "real"),
-    "huber": (formulas.huber, "epsilon", "identity", "real"),
-    "epsilon_insensitive": (formulas.epsilon_insensitive, "epsilon", "identity", "real"),
+_BUILT_IN: dict[str, tuple[str, float | str, Link, Targets]] = {
+    "squared_error": ("squared_error", 0.0, "identity", "real"),
+    "huber": ("huber", "epsilon", "identity", "real"),
+    "epsilon_insensitive": ("epsilon_insensitive", "epsilon", "identity", "real"),
     "squared_epsilon_insensitive": (
-        formulas.squared_epsilon_insensitive,
+        "squared_epsilon_insensitive",
         "epsilon",
         "identity",
         "real",
     ),
-    "absolute_error": (formulas.absolute_error, 0.0, "identity", "real"),
-    "quantile": (formulas.quantile, "quantile", "identity", "real"),
-    "poisson": (formulas.tweedie, 1.0, "log", "non-negative"),
-    "gamma": (formulas.tweedie, 2.0, "log", "positive"),
-    "tweedie": (formulas.tweedie, "power", "log", "non-negative"),
-    "hinge": (formulas.hinge, 1.0, "identity", "sign"),
-    "perceptron": (formulas.hinge, 0.0, "identity", "sign"),
-    "squared_hinge": (formulas.squared_hinge, 0.0, "identity", "sign"),
-    "modified_huber": (formulas.modified_huber, 0.0, "identity", "sign"),
-    "log_loss": (formulas.log_loss, 0.0, "identity", "sign"),
+    "absolute_error": ("absolute_error", 0.0, "identity", "real"),
+    "quantile": ("quantile", "quantile", "identity", "real"),
+    "poisson": ("tweedie", 1.0, "log", "non-negative"),
+    "gamma": ("tweedie", 2.0, "log", "positive"),
+    "tweedie": ("tweedie", "power", "log", "non-negative"),
+    "hinge": ("hinge", 1.0, "identity", "sign"),
+    "perceptron": ("hinge", 0.0, "identity", "sign"),
+    "squared_hinge": ("squared_hinge", 0.0, "identity", "sign"),
+    "modified_huber": ("modified_huber", 0.0, "identity", "sign"),
+    "log_loss": ("log_loss", 0.0, "identity", "sign"),
 }
+MULTINOMIAL = _Multinomial(_Term("log_loss", 0.0, 0), _Term("log_loss", 0.0, 1), targets="sign")
 REGRESSION_LOSSES = [name for name, (*_, targets) in _BUILT_IN.items() if targets != "sign"]
 CLASSIFICATION_LOSSES = [name for name, (*_, link, __) in _BUILT_IN.items() if link == "identity"]
 
@@ -292,7 +301,7 @@ def get_loss(
     formula, parameter, link, targets = _BUILT_IN[loss]
     if isinstance(parameter, str):
         parameter = float({"epsilon": epsilon, "quantile": quantile, "power": power}[parameter])
-    if formula is formulas.tweedie and parameter >= 2:
+    if formula == "tweedie" and parameter >= 2:
         targets = "positive"
     value, derivative = (_Term(formula, parameter, position) for position in (0, 1))
     return _BuiltIn(value, derivative, link=link, targets=targets)

@@ -9,18 +9,18 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.optimize import OptimizeResult
 
-from fastsgd.compilation import Array
+from fastsgd._compilation import Array
+from fastsgd._data.inputs import read_numbers
+from fastsgd._solvers.plateau import Plateau
+from fastsgd._solvers.scheduled import _BLOW_UP, _SLOWDOWN, _SLOWEST_RATE
+from fastsgd._training.history import History
+from fastsgd._training.settings import check_parameter, draw_seed
 from fastsgd.exceptions import DivergenceError
-from fastsgd.kernels.epochs import Span
-from fastsgd.kernels.examples import ExampleDescent
-from fastsgd.kernels.optimizers import OPTIMIZERS
-from fastsgd.kernels.shuffle import Shuffle
+from fastsgd.kernels._epochs import Span
+from fastsgd.kernels._examples import ExampleDescent
+from fastsgd.kernels._optimizers import OPTIMIZERS
+from fastsgd.kernels._shuffle import Shuffle
 from fastsgd.schedules import Constant, InverseScaling, Schedule, rates_between
-from fastsgd.solvers.plateau import Plateau
-from fastsgd.solvers.scheduled import _BLOW_UP, _SLOWDOWN, _SLOWEST_RATE
-from fastsgd.training.history import History
-from fastsgd.training.inputs import read_numbers
-from fastsgd.training.settings import check_parameter, draw_seed
 
 __all__ = ["minimize"]
 

@@ -11,13 +11,13 @@ import numpy as np
 import scipy.sparse as sp
 from sklearn.base import is_classifier
 
-from fastsgd.compilation import Array
-from fastsgd.kernels.examples import ExampleDescent
+from fastsgd._compilation import Array
+from fastsgd._data.inputs import column_names, read_features, read_numbers
+from fastsgd._training.settings import CONSTRAINTS, check_parameter, draw_seed
+from fastsgd.kernels._examples import ExampleDescent
 from fastsgd.nonlinear import check_finite, check_growth, read_examples, reference_loss, span_of
 from fastsgd.range_test import RangeTestResult
 from fastsgd.schedules import Constant, Schedule, rates_between
-from fastsgd.training.inputs import column_names, read_features, read_numbers
-from fastsgd.training.settings import CONSTRAINTS, check_parameter, draw_seed
 
 __all__ = ["fitted_line", "loss_curves", "loss_surface", "range_test", "schedule"]
 

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from sklearn.utils.extmath import row_norms
 
-from fastsgd.base import BaseSGD
-from fastsgd.compilation import Array
-from fastsgd.kernels.descent import Rule
-from fastsgd.kernels.epochs import Progress, run_epoch
-from fastsgd.kernels.matrices import as_matrix, entries_per_row
+from fastsgd._base import BaseSGD
+from fastsgd._compilation import Array
+from fastsgd._data.blocks import Block
+from fastsgd._data.inputs import is_dask, read_block
+from fastsgd._data.sources import MemorySource
+from fastsgd._solvers.scheduled import ScheduledOptions
+from fastsgd._training.settings import CONSTRAINTS, Settings, check_parameter, draw_seed
+from fastsgd.kernels._descent import Rule
+from fastsgd.kernels._epochs import Progress, run_epoch
+from fastsgd.kernels._matrices import as_matrix, entries_per_row
 from fastsgd.losses import Loss, get_loss
-from fastsgd.solvers.problem import Block
-from fastsgd.solvers.scheduled import ScheduledOptions
-from fastsgd.solvers.sources import MemorySource
-from fastsgd.training.inputs import is_dask, read_block
-from fastsgd.training.settings import CONSTRAINTS, Settings, check_parameter, draw_seed
 
 __all__ = ["RangeTestResult", "lr_range_test"]
 
@@ -222,7 +222,7 @@ class _Bench:
         for block, run in zip(self._scored, runs, strict=True):
             model = run.model if run.average is None else run.average
             total += _visit(block, Progress(model), self._judge, Rule(), rows, 0.0)[1]
-            total += self._problem.penalty(model)
+            total += self._problem.penalty.of_model(model)
         return total if math.isfinite(total) else math.inf
 
 

@@ -7,13 +7,14 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import RegressorMixin
 
-from fastsgd.base import BaseSGD
-from fastsgd.compilation import Array
+from fastsgd._base import BaseSGD
+from fastsgd._compilation import Array
+from fastsgd._data.blocks import Block
+from fastsgd._data.inputs import is_dask
+from fastsgd._data.sources import Source
+from fastsgd._data.targets import Values
 from fastsgd.losses import Loss, get_loss
 from fastsgd.schedules import Schedule
-from fastsgd.solvers.problem import Block, Source
-from fastsgd.training.inputs import is_dask
-from fastsgd.training.targets import Values
 
 
 class SGDRegressor(RegressorMixin, BaseSGD):

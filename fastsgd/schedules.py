@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fastsgd.compilation import Array
+from fastsgd._compilation import Array
 
 __all__ = [
     "Chain",

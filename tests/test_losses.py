@@ -8,11 +8,12 @@ from support import assert_optimal, parameters_of, plain_table, raw_table
 
 from benchmarks.oracles import Task
 from fastsgd import SGDClassifier, SGDRegressor
-from fastsgd.kernels import descent, passes
+from fastsgd.kernels import _descent as descent
+from fastsgd.kernels import _passes as passes
 from fastsgd.losses import CLASSIFICATION_LOSSES, REGRESSION_LOSSES, Loss, _jitted, get_loss
 
 NAMES = sorted({*REGRESSION_LOSSES, *CLASSIFICATION_LOSSES})
-PIECEWISE = [name for name in NAMES if get_loss(name)._piecewise]
+PIECEWISE = [name for name in NAMES if get_loss(name).is_piecewise]
 MARGINS = [-3.1, -1.03, -0.97, 0.3, 0.95, 1.00002, 1.2, 4.0]
 
 

@@ -38,7 +38,7 @@ def test_a_second_process_compiles_nothing_unless_a_callee_has_changed(installed
     options = {"cwd": tmp_path, "NUMBA_CACHE_DIR": tmp_path / "cache"}
     assert run_python(ONE_STEP, **options) == "0.5 True"
     assert run_python(ONE_STEP, **options) == "0.5 False"
-    formulas = installed / "formulas.py"
+    formulas = installed / "_formulas.py"
     formulas.write_text(formulas.read_text().replace("= 1 / (1 + width)", "= 3 / (1 + width)"))
     assert run_python(ONE_STEP, **options) == "1.5 True"
 

@@ -9,7 +9,7 @@ from saved_models.make import examples, margins
 from support import run_python
 
 from fastsgd import SGDRegressor
-from fastsgd.base import FORMAT_VERSION
+from fastsgd._base import FORMAT_VERSION
 
 FIXTURES = sorted(Path(__file__).parent.glob("saved_models/*.pickle"))
 
@@ -33,7 +33,7 @@ def test_a_newer_format_is_refused():
 
 
 def test_pickles_hold_plain_data_and_public_classes():
-    public = {"fastsgd.regressor", "fastsgd.classifier", "fastsgd.schedules"}
+    public = {"fastsgd.regressor", "fastsgd.classifier", "fastsgd.schedules", "fastsgd.losses"}
     for _, model, _, _ in examples():
         words = {str(word) for _, word, _ in pickletools.genops(pickle.dumps(model))}
         assert {word for word in words if word.startswith(("fastsgd", "numba"))} <= public

@@ -12,7 +12,7 @@ import scipy.sparse as sp
 from support import one_hot_table, plain_table, raw_table
 
 from fastsgd import SGDClassifier, SGDRegressor, schedules
-from fastsgd.base import FORMAT_VERSION
+from fastsgd._base import FORMAT_VERSION
 from fastsgd.losses import get_loss
 
 

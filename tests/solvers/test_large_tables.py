@@ -9,9 +9,9 @@ from support import assert_optimal, fit, one_hot_table, raw_table
 
 from benchmarks.oracles import Task
 from fastsgd import SGDRegressor
-from fastsgd.kernels.matrices import as_matrix
-from fastsgd.solvers import automatic
-from fastsgd.solvers.sampling import _sparse_gram
+from fastsgd._solvers import automatic
+from fastsgd._solvers.sampling import _sparse_gram
+from fastsgd.kernels._matrices import as_matrix
 
 
 @pytest.fixture

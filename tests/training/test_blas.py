@@ -3,7 +3,7 @@ from support import plain_table
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from fastsgd import SGDRegressor
-from fastsgd.training.blas import _controller, one_blas_thread
+from fastsgd._training.blas import _controller, one_blas_thread
 
 
 def blas_threads():

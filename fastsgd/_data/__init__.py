@@ -1,0 +1,1 @@
+"""Reading input, and the matrix, blocks and statistics that solvers work on."""

@@ -1,0 +1,165 @@
+"""Dask arrays and frames as a source of blocks. Rows stay put; functions and models travel."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+
+from fastsgd._compilation import Array
+from fastsgd._data.blocks import Block
+from fastsgd._data.inputs import is_dask, read_block
+
+_FAN_IN = 8
+
+
+class DaskSource:
+    """Every `total` or `sweep` is one round of the scheduler."""
+
+    in_memory = False
+
+    def __init__(self, blocks: list[Any], steps: tuple[Callable[[Block], Block], ...] = ()) -> None:
+        self._blocks, self._steps = blocks, steps
+
+    @classmethod
+    def of(cls, X: Any, y: Any, weights: Any, read_targets: Any, n_threads: int) -> "DaskSource":
+        if y is None:
+            raise ValueError("This estimator requires y to be passed, but the target y is None.")
+        X = _whole_rows(X)
+        parts = zip(
+            _partitions(X), _aligned(y, X, "y"), _aligned(weights, X, "sample_weight"), strict=True
+        )
+        read = dask.delayed(partial(_read, read_targets, n_threads), pure=False)
+        blocks = [read(index, *part) for index, part in enumerate(parts)]
+        # A cluster keeps the blocks, and rebuilds those of a lost worker. Other schedulers
+        # would have to hold all of them in this process, so they read them again each round.
+        if hasattr(getattr(dask.base.get_scheduler(), "__self__", None), "persist"):
+            blocks = list(dask.persist(*blocks))
+        return cls(blocks)
+
+    def _map(self, function: Callable[[Block], Any]) -> list[Any]:
+        job = dask.delayed([function, *self._steps], traverse=False)  # One copy for all tasks.
+        return [dask.delayed(_run, pure=False)(job, block) for block in self._blocks]
+
+    def total(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        results = self._map(partial(_call, function, arguments))
+        while len(results) > 1:  # A fixed tree, so the bits do not depend on who runs what.
+            groups = (results[k : k + _FAN_IN] for k in range(0, len(results), _FAN_IN))
+            results = [dask.delayed(_sum, pure=False)(*group) for group in groups]
+        total = results[0].compute()
+        if total is None:
+            raise ValueError("X has no rows with a sample weight above zero.")
+        return total
+
+    def sweep(self, function: Callable[..., Any], state: Any, *arguments: Any) -> Any:
+        results = dask.compute(*self._map(partial(_with_size, function, (state, *arguments))))
+        return state.merged_with(*zip(*filter(None, results), strict=True))
+
+    def transformed(self, function: Callable[..., Block], *arguments: Any) -> "DaskSource":
+        return DaskSource(self._blocks, (*self._steps, partial(_call, function, arguments)))
+
+
+def empty_like(X: Any) -> Any:
+    """Return something in memory with the columns of X, and at most one row."""
+    if not isinstance(X, da.Array):
+        return dask.dataframe.utils.make_meta(X)
+    return np.zeros((1, _whole_rows(X).shape[1]))
+
+
+def map_rows(function: Callable[[Any], Array], X: Any, no_rows: Array) -> Any:
+    """Return the lazy array of ``function`` on each partition. ``no_rows`` is an empty result."""
+    X = _whole_rows(X)
+    job = dask.delayed([function, no_rows], traverse=False)
+    parts = _partitions(X)
+    lengths = X.chunks[0] if isinstance(X, da.Array) else [np.nan] * len(parts)
+    results = (dask.delayed(_predict, pure=False)(job, part) for part in parts)
+    return da.concatenate(
+        [
+            da.from_delayed(result, (length, *no_rows.shape[1:]), meta=no_rows)
+            for result, length in zip(results, lengths, strict=True)
+        ]
+    )
+
+
+def _whole_rows(data: Any) -> Any:
+    if not isinstance(data, da.Array) or data.ndim < 2 or data.numblocks[1] == 1:
+        return data
+    return data.rechunk({1: -1})
+
+
+def _partitions(data: Any) -> list[Any]:
+    if isinstance(data, da.Array):
+        return list(np.ravel(data.to_delayed()))
+    # Optimised apart, columns of one frame get other partitions, and after a shuffle other orders.
+    return data.to_delayed(optimize_graph=False)
+
+
+def _known_lengths(data: Any) -> tuple[int, ...] | None:
+    known = isinstance(data, da.Array) and not np.isnan(data.shape[0])
+    return data.chunks[0] if known else None
+
+
+def _lengths(data: Any) -> tuple[int, ...]:
+    count = dask.delayed(lambda part: part.shape[0])
+    return _known_lengths(data) or dask.compute(*map(count, _partitions(data)))
+
+
+def _aligned(values: Any, X: Any, name: str) -> list[Any]:
+    """Return the parts of y or of the weights that go with the partitions of X."""
+    if values is None or np.isscalar(values):
+        return [values] * X.npartitions
+    values = _whole_rows(values) if is_dask(values) else da.from_array(np.asarray(values), -1)
+    lengths = _known_lengths(values)
+    if values.npartitions == X.npartitions and lengths == _known_lengths(X):
+        return _partitions(values)
+    if not isinstance(values, da.Array):
+        values = values.to_dask_array(lengths=True)
+    elif lengths is None:
+        values = values.copy().compute_chunk_sizes()
+    lengths = _lengths(X)
+    if sum(lengths) != len(values):
+        raise ValueError(f"X has {sum(lengths)} rows, but {name} has {len(values)}.")
+    return _partitions(values.rechunk({0: lengths}))
+
+
+def _read(read_targets: Any, n_threads: int, index: int, X: Any, y: Any, weights: Any) -> Any:
+    if X.shape[0] == 0 == len(y):
+        return None
+    block = read_block(X, y, weights, read_targets, n_threads)
+    if block.is_weightless:
+        block.refuse_non_finite()
+        return None
+    return replace(block, index=index)
+
+
+def _run(job: list[Callable[[Block], Any]], block: Block | None) -> Any:
+    if block is None:
+        return None
+    function, *steps = job
+    with np.errstate(all="ignore"):
+        for step in steps:
+            block = step(block)
+        return function(block)
+
+
+def _call(function: Callable[..., Any], arguments: tuple[Any, ...], block: Block) -> Any:
+    return function(block, *arguments)
+
+
+def _with_size(function: Callable[..., Any], arguments: tuple[Any, ...], block: Block) -> Any:
+    return function(block, *arguments), len(block.y)
+
+
+def _sum(*results: Any) -> Any:
+    present = [result for result in results if result is not None]
+    with np.errstate(all="ignore"):
+        return reduce(operator.add, present) if present else None
+
+
+def _predict(job: list[Any], X: Any) -> Array:
+    function, no_rows = job
+    return function(X) if X.shape[0] else no_rows

@@ -1,0 +1,150 @@
+"""The built-in losses as compiled code: each gives its value, slope and curvature at a margin.
+
+All have the arguments (y, z, parameter, width). A loss with kinks also smooths itself:
+into its Moreau envelope for a positive width, and by a barrier for a negative one.
+"""
+
+import math
+from typing import TypeAlias
+
+from fastsgd._compilation import helper
+
+Terms: TypeAlias = tuple[float, float, float]  # value, slope, curvature
+
+
+@helper
+def _ramp(
+    excess: float, sign: float, low: float, high: float, softness: float, width: float
+) -> Terms:
+    """Terms of max(u * excess - softness * u^2 / 2) over low <= u <= high.
+
+    ``sign`` is the derivative of ``excess`` in z. The piecewise losses have this form,
+    and the Moreau envelope of one just adds the width to its softness.
+    """
+    if width < 0:
+        return _barrier_ramp(excess, sign, low, high, softness, -width)
+    softness += width
+    if excess <= softness * low:
+        slope, curvature = low, 0.0
+    elif excess >= softness * high:
+        slope, curvature = high, 0.0
+    else:
+        slope, curvature = excess / softness, 1 / softness
+    return slope * (excess - softness * slope / 2), sign * slope, curvature
+
+
+@helper
+def _barrier_ramp(
+    excess: float, sign: float, low: float, high: float, softness: float, height: float
+) -> Terms:
+    """The ramp with height * (log(u - low) + log(high - u)) added inside its maximum."""
+    span = high - low
+    bound, inward = (high, -1.0) if 2 * excess > softness * (low + min(high, 1e300)) else (low, 1.0)
+    pull = inward * (excess - softness * bound)
+    # The distance of u from its nearer bound. The guess is exact for no softness or one bound.
+    push = 2 * height / span
+    if pull > push:
+        near = (pull - push + math.sqrt((pull - push) ** 2 + 4 * softness * height)) / (
+            2 * softness
+        )
+    else:
+        near = 2 * height / (push - pull + math.sqrt(pull**2 + push**2 + 4 * softness * height))
+    for _ in range(8):
+        closeness, far_closeness = 1 / near, 1 / (span - near)
+        curvature = 1 / (softness + height * closeness * closeness + height * far_closeness**2)
+        step = (pull - softness * near + height * (closeness - far_closeness)) * curvature
+        near += step
+        if abs(step) <= 1e-9 * near:
+            break
+    slope, far = bound + inward * near, span - near if span < math.inf else 1.0
+    value = slope * (excess - softness * slope / 2) + height * math.log(near * far)
+    return value, sign * slope, curvature
+
+
+@helper
+def _tube(residual: float, epsilon: float, high: float, softness: float, width: float) -> Terms:
+    """A ramp on each side. Only under a barrier does the far one count."""
+    size, sign = abs(residual), math.copysign(1.0, residual)
+    near = _ramp(size - epsilon, sign, 0.0, high, softness, width)
+    if width >= 0:
+        return near
+    far = _barrier_ramp(-size - epsilon, -sign, 0.0, high, softness, -width)
+    return near[0] + far[0], near[1] + far[1], near[2] + far[2]
+
+
+@helper
+def squared_terms(y: float, z: float, width: float) -> Terms:
+    curvature = 1 / (1 + width)
+    return curvature * (z - y) ** 2 / 2, curvature * (z - y), curvature
+
+
+def squared_error(y: float, z: float, _: float, width: float) -> Terms:
+    return squared_terms(y, z, width)
+
+
+def absolute_error(y: float, z: float, _: float, width: float) -> Terms:
+    return _ramp(z - y, 1.0, -1.0, 1.0, 0.0, width)
+
+
+def quantile(y: float, z: float, quantile: float, width: float) -> Terms:
+    return _ramp(z - y, 1.0, -quantile, 1 - quantile, 0.0, width)
+
+
+def huber(y: float, z: float, epsilon: float, width: float) -> Terms:
+    return _ramp(z - y, 1.0, -epsilon, epsilon, 1.0, width)
+
+
+def epsilon_insensitive(y: float, z: float, epsilon: float, width: float) -> Terms:
+    if epsilon == 0 and y == z and width > 0:
+        return 0.0, 0.0, 1 / width  # The two ramps meet here, so this is no flat spot.
+    return _tube(z - y, epsilon, 1.0, 0.0, width)
+
+
+def squared_epsilon_insensitive(y: float, z: float, epsilon: float, width: float) -> Terms:
+    return _tube(z - y, epsilon, math.inf, 0.5, width)
+
+
+def hinge(y: float, z: float, threshold: float, width: float) -> Terms:
+    if width == 0 and y * z == threshold:
+        return 0.0, -y, 0.0  # A row on the kink moves the model, or a perceptron never starts.
+    return _ramp(threshold - y * z, -y, 0.0, 1.0, 0.0, width)
+
+
+def squared_hinge(y: float, z: float, _: float, width: float) -> Terms:
+    return _ramp(1 - y * z, -y, 0.0, math.inf, 0.5, width)
+
+
+def modified_huber(y: float, z: float, _: float, width: float) -> Terms:
+    return _ramp(1 - y * z, -y, 0.0, 4.0, 0.5, width)
+
+
+def log_loss(y: float, z: float, _: float, __: float) -> Terms:
+    tail = math.exp(-abs(z))
+    larger = 1 / (1 + tail)
+    wrong = tail * larger if y * z > 0 else larger
+    return math.log1p(tail) + max(-y * z, 0.0), -y * wrong, tail * larger**2
+
+
+def tweedie(y: float, z: float, power: float, _: float) -> Terms:
+    """Half the deviance, in terms of log(mean / y) so that large counts do not cancel."""
+    rise, fall = 2 - power, 1 - power
+    if y == 0:
+        slope = math.exp(rise * z)
+        return slope / rise, slope, rise * slope
+    log_ratio = z - math.log(y)
+    if abs(log_ratio) * power < 1e-4:  # Near a perfect fit only the series keeps any digits.
+        second = (rise + fall) * log_ratio
+        third = (rise**2 + rise * fall + fall**2) * log_ratio**2
+        scale = y**rise
+        value = scale * log_ratio**2 * (1 / 2 + second / 6 + third / 24)
+        return value, scale * log_ratio * (1 + second / 2 + third / 6), scale * (1 + second)
+    if power == 1:
+        ratio = math.exp(log_ratio)
+        return y * (ratio - 1 - log_ratio), y * (ratio - 1), y * ratio
+    if power == 2:
+        ratio = math.exp(-log_ratio)
+        return ratio - 1 + log_ratio, 1 - ratio, ratio
+    scale, up, down = y**rise, math.exp(rise * log_ratio), math.exp(fall * log_ratio)
+    # Above a power of 2 the loss is not convex; its expected curvature is still positive.
+    curvature = max(rise * up - fall * down, up if power > 2 else 0.0)
+    return scale * ((up - 1) / rise - (down - 1) / fall), scale * (up - down), scale * curvature

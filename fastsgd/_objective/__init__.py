@@ -1,0 +1,1 @@
+"""What is minimised: the loss on the data, and the penalty."""

@@ -1,0 +1,1 @@
+"""What happens around the solvers: settings, the epoch loop, checkpoints."""

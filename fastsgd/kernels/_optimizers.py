@@ -1,0 +1,50 @@
+"""Update rules that turn one coordinate of a gradient into a step."""
+
+import math
+
+from fastsgd._compilation import Array, helper
+
+OPTIMIZERS = ("sgd", "momentum", "nesterov", "adagrad", "adam")
+SGD, MOMENTUM, NESTEROV, ADAGRAD, ADAM = range(len(OPTIMIZERS))
+
+_ADAGRAD_EPSILON = 1e-10
+_ADAM_EPSILON = 1e-8
+_ADAM_DECAY = 0.999
+
+
+@helper
+def bias_corrections(optimizer: int, momentum: float, step: int) -> tuple[float, float]:
+    """Return what Adam multiplies its two moments by at ``step``, counted from zero."""
+    if optimizer != ADAM:
+        return 1.0, 1.0
+    return 1 / (1 - momentum ** (step + 1.0)), 1 / (1 - _ADAM_DECAY ** (step + 1.0))
+
+
+@helper
+def optimizer_step(
+    optimizer: int,
+    momentum: float,
+    corrections: tuple[float, float],
+    moments: Array,
+    j: int,
+    gradient: float,
+) -> tuple[float, float]:
+    """Update ``moments[:, j]``; return the step and the gain, both per unit of rate.
+
+    The gain is the step that a steady gradient of one would bring about. An L1
+    threshold is scaled by it, so that every rule settles on the same optimum.
+    """
+    if optimizer == ADAGRAD:  # Duchi, Hazan and Singer (2011)
+        moments[1, j] += gradient**2
+        gain = 1 / (math.sqrt(moments[1, j]) + _ADAGRAD_EPSILON)
+        return gain * gradient, gain
+    if optimizer == ADAM:  # Kingma and Ba (2015)
+        moments[0, j] = momentum * moments[0, j] + (1 - momentum) * gradient
+        moments[1, j] = _ADAM_DECAY * moments[1, j] + (1 - _ADAM_DECAY) * gradient**2
+        gain = 1 / (math.sqrt(corrections[1] * moments[1, j]) + _ADAM_EPSILON)
+        return gain * corrections[0] * moments[0, j], gain
+    if optimizer == SGD:
+        return gradient, 1.0
+    velocity = moments[0, j] = momentum * moments[0, j] + gradient
+    step = gradient + momentum * velocity if optimizer == NESTEROV else velocity
+    return step, 1 / (1 - momentum)

@@ -1,1 +1,0 @@
-"""What happens around the solvers: input checks, sources of blocks, the epoch loop. Private."""
