@@ -28,7 +28,7 @@ def as_matrix(X: Any) -> Matrix:
         raise ValueError(f"X must have two dimensions, rows and columns; got shape {X.shape}.")
     if X.dtype.kind not in "biuf":
         raise ValueError(f"X must hold real numbers; got dtype {X.dtype}. Convert it first.")
-    dtype = np.float32 if X.dtype.char == "f" else np.float64
+    dtype = np.float32 if np.can_cast(X.dtype, np.float32) else np.float64
     return _as_csr(X, dtype) if sparse else as_contiguous(X, dtype)
 
 
