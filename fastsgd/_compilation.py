@@ -101,9 +101,9 @@ class Kernel:
 
 def _kind(argument: Any) -> Any:
     if isinstance(argument, np.ndarray):
-        return argument.dtype.char
+        return argument.dtype.char, argument.ndim
     if isinstance(argument, tuple):
-        return tuple(map(_kind, argument))
+        return type(argument), *map(_kind, argument)
     return type(argument)
 
 

@@ -75,7 +75,7 @@ def _tube(residual: float, epsilon: float, high: float, softness: float, width: 
 @helper
 def squared_terms(y: float, z: float, width: float) -> Terms:
     curvature = 1 / (1 + width)
-    return curvature * (z - y) ** 2 / 2, curvature * (z - y), curvature
+    return curvature * (z - y) * (z - y) / 2, curvature * (z - y), curvature
 
 
 def squared_error(y: float, z: float, _: float, width: float) -> Terms:

@@ -1,9 +1,8 @@
 """Stochastic gradient descent on any model, given the loss of one example."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import repeat
-from typing import Any
+from itertools import islice, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -11,8 +10,8 @@ from scipy.optimize import OptimizeResult
 
 from fastsgd._compilation import Array
 from fastsgd._data.inputs import read_numbers
-from fastsgd._solvers.plateau import Plateau
-from fastsgd._solvers.scheduled import _BLOW_UP, _SLOWDOWN, _SLOWEST_RATE
+from fastsgd._solvers.plateau import Pace
+from fastsgd._solvers.scheduled import BLOW_UP
 from fastsgd._training.history import History
 from fastsgd._training.settings import check_parameter, draw_seed
 from fastsgd.exceptions import DivergenceError
@@ -20,7 +19,7 @@ from fastsgd.kernels._epochs import Span
 from fastsgd.kernels._examples import ExampleDescent
 from fastsgd.kernels._optimizers import OPTIMIZERS
 from fastsgd.kernels._shuffle import Shuffle
-from fastsgd.schedules import Constant, InverseScaling, Schedule, rates_between
+from fastsgd.schedules import Constant, InverseScaling, Schedule
 
 __all__ = ["minimize"]
 
@@ -121,48 +120,86 @@ def minimize(
     >>> minimize(decay, [1.0], t, np.exp(-3 * t), random_state=0).x.round(2)
     array([3.])
     """
-    given = locals()
-    check_parameter("minimize", "learning_rate", learning_rate, _RATE)
+    _check_parameters(locals())
+    start, X, y = read_examples(params, X, y)
+    method = _method(learning_rate, optimizer, eta0, power_t, batch_size, len(X))
+    patience = n_iter_no_change or method.patience
+    max_iter = max_iter or max(_MAX_EPOCHS, _MAX_PATIENCES * patience)
+    adaptive = learning_rate == "auto" or (learning_rate == "adaptive" and tol is not None)
+    pace = Pace(method.schedule, adaptive, patience)
+
+    descent = ExampleDescent(
+        example_loss, start, X, y, method.batch_size, method.optimizer, float(momentum)
+    )
+    probe = np.arange(0, len(X), len(X) // _PROBE_ROWS + 1)
+    reference = reference_loss(descent, probe)
+    generator = np.random.default_rng(draw_seed(random_state))
+    shuffled = shuffle and method.batch_size < len(X)
+    orders = _orders(len(X), X[0].size, generator) if shuffled else repeat(np.arange)
+    with History(max_iter, verbose) as history:
+        converged = _run_epochs(descent, islice(orders, int(max_iter)), len(X), pace, tol, history)
+
+    fun = descent.mean_loss(descent.params, np.arange(len(X)))
+    check_finite(fun, descent.params)
+    success, message = _verdict(descent.mean_loss(descent.params, probe), reference, converged, tol)
+    outcome = {"nit": len(history), "success": success, "message": message}
+    return OptimizeResult(x=descent.params, fun=fun, history=history.as_array(), **outcome)
+
+
+def _check_parameters(given: dict[str, Any]) -> None:
+    check_parameter("minimize", "learning_rate", given["learning_rate"], _RATE)
     for name in ("eta0", "power_t", "optimizer", "max_iter", "tol", "n_iter_no_change"):
         if given[name] is not None:
             check_parameter("minimize", name, given[name])
     for name in ("momentum", "batch_size", "shuffle", "verbose", "random_state"):
         check_parameter("minimize", name, given[name])
-    start, X, y = read_examples(params, X, y)
 
-    n_rows, automatic = len(X), learning_rate == "auto"
+
+class _Method(NamedTuple):
+    schedule: Schedule
+    optimizer: int
+    batch_size: int
+    patience: int
+
+
+def _method(
+    learning_rate: str | Schedule,
+    optimizer: str | None,
+    eta0: float | None,
+    power_t: float | None,
+    batch_size: int | str | None,
+    n_rows: int,
+) -> _Method:
+    """Fill in what the caller left open: Adam on minibatches for "auto", else textbook SGD."""
+    automatic = learning_rate == "auto"
     optimizer = optimizer or ("adam" if automatic else "sgd")
+    eta0 = eta0 or (_ADAM_ETA0 if automatic and optimizer == "adam" else _TEXTBOOK_ETA0)
     if batch_size == "auto":
         batch_size = min(n_rows // _UPDATES_PER_EPOCH + 1, _LARGEST_BATCH) if automatic else 1
     size = min(int(batch_size or n_rows), n_rows)
-    enough = automatic * _PATIENT_UPDATES * size // n_rows
-    patience = n_iter_no_change or max(_PATIENT_EPOCHS, enough)
-    max_iter = max_iter or max(_MAX_EPOCHS, _MAX_PATIENCES * patience)
-    eta0 = eta0 or (_ADAM_ETA0 if automatic and optimizer == "adam" else _TEXTBOOK_ETA0)
+    patience = max(_PATIENT_EPOCHS, _PATIENT_UPDATES * size // n_rows if automatic else 0)
     schedule = _schedule(learning_rate, eta0, power_t)
-    adaptive = automatic or (learning_rate == "adaptive" and tol is not None)
-    pace = _Pace(schedule, adaptive, tol, patience, Plateau())
+    return _Method(schedule, OPTIMIZERS.index(optimizer), size, patience)
 
-    rule = size, OPTIMIZERS.index(optimizer), float(momentum)
-    descent = ExampleDescent(example_loss, start, X, y, *rule)
-    probe = np.arange(0, n_rows, n_rows // _PROBE_ROWS + 1)
-    reference = reference_loss(descent, probe)
-    generator = np.random.default_rng(draw_seed(random_state))
-    mixed, converged = shuffle and size < n_rows, False
-    orders: Iterator[Any] = _orders(n_rows, X[0].size, generator) if mixed else repeat(np.arange)
-    with History(max_iter, verbose) as history:
-        while not converged and len(history) < max_iter:
-            objective = descent.advance(next(orders), n_rows, pace.rates)
-            check_finite(objective, descent.params)
-            rate = float(pace.rates(descent.steps - 1, descent.steps)[0])
-            history.add(objective, rate)
-            converged = pace.review(objective, rate)
 
-    fun = descent.mean_loss(descent.params, np.arange(n_rows))
-    check_finite(fun, descent.params)
-    success, message = _verdict(descent.mean_loss(descent.params, probe), reference, converged, tol)
-    outcome = {"nit": len(history), "success": success, "message": message}
-    return OptimizeResult(x=descent.params, fun=fun, history=history.as_array(), **outcome)
+def _run_epochs(
+    descent: ExampleDescent,
+    orders: Iterator[Span],
+    n_rows: int,
+    pace: Pace,
+    tol: float | None,
+    history: History,
+) -> bool:
+    """Descend in each order until the objective settles. Return whether it did."""
+    for rows in orders:
+        objective = descent.advance(rows, n_rows, pace.rates)
+        check_finite(objective, descent.params)
+        rate = pace.last_rate(descent.steps)
+        history.add(objective, rate)
+        # Even without a tolerance, a plateau slows "auto" down.
+        if pace.has_settled(objective, (tol or 0) * abs(objective), rate) and tol is not None:
+            return True
+    return False
 
 
 def read_examples(params: Any, X: Any, y: Any) -> tuple[Array, Array, Array]:
@@ -213,30 +250,6 @@ def _schedule(learning_rate: str | Schedule, eta0: float, power_t: float | None)
     return Constant(eta0)
 
 
-@dataclass
-class _Pace:
-    """A schedule, and what happens to it at a plateau."""
-
-    schedule: Schedule
-    adaptive: bool
-    tol: float | None
-    patience: int
-    plateau: Plateau
-    slowdown: float = 1.0
-
-    def rates(self, start: int, stop: int) -> Array:
-        return rates_between(self.schedule, start, stop) / self.slowdown
-
-    def review(self, objective: float, rate: float) -> bool:
-        """Return whether the run has converged."""
-        if not self.plateau.reached(objective, (self.tol or 0) * abs(objective), self.patience):
-            return False
-        if self.adaptive and rate > _SLOWEST_RATE:
-            self.slowdown *= _SLOWDOWN
-            return False
-        return self.tol is not None
-
-
 def reference_loss(descent: ExampleDescent, rows: Array) -> float:
     """Return the size of the loss around the start, which may itself be a perfect fit."""
     start = descent.params
@@ -255,7 +268,7 @@ def check_finite(objective: float, params: Array) -> None:
 
 
 def check_growth(loss: float, reference: float) -> None:
-    if loss > _BLOW_UP * reference > 0:
+    if loss > BLOW_UP * reference > 0:
         raise _diverged(f"grew to {loss:.3g}, from about {reference:.3g}")
 
 

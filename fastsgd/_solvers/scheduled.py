@@ -10,21 +10,19 @@ from fastsgd._compilation import Array
 from fastsgd._data.blocks import Block, Summary
 from fastsgd._data.sources import Source
 from fastsgd._objective.problem import Problem
-from fastsgd._solvers.plateau import Plateau
+from fastsgd._solvers.plateau import Pace, Plateau
 from fastsgd._solvers.solver import Solver
 from fastsgd.exceptions import DivergenceError
 from fastsgd.kernels._descent import Rule
-from fastsgd.kernels._epochs import Progress, run_epoch
+from fastsgd.kernels._epochs import Progress, Span, run_epoch
 from fastsgd.kernels._matrices import entries_per_row
 from fastsgd.kernels._shuffle import Shuffle
 from fastsgd.kernels._threads import useful_threads
 from fastsgd.losses import Loss
-from fastsgd.schedules import Schedule, rates_between
+from fastsgd.schedules import Schedule
 
-# "adaptive" follows scikit-learn: divide the rate by five at each plateau, down to this.
-_SLOWDOWN, _SLOWEST_RATE = 5.0, 1e-6
 # A loss this many times that of the zero model and of the first model has blown up.
-_BLOW_UP = 1e3
+BLOW_UP = 1e3
 _PROBE_ENTRIES, _PROBE_ROWS = 1 << 17, 64
 
 
@@ -82,8 +80,9 @@ class ScheduledSolver:
         self._progress = Progress.restored(state["progress"]) if state else Progress(self._start)
         if start is not None:
             self._progress = replace(self._progress, model=start)
-        self._plateau = Plateau.restored(state["plateau"]) if state else Plateau()
-        self._slowdown = state.get("slowdown", 1.0)
+        plateau = Plateau.restored(state["plateau"]) if state else Plateau()
+        slowdown = state.get("slowdown", 1.0)
+        self._pace = Pace(options.schedule, options.adaptive, options.patience, plateau, slowdown)
         self._n_epochs = state.get("n_epochs", 0)
         self._n_rows = state.get("n_rows", 0) + summary.n_rows
         self._weight = state.get("weight", 0.0) + summary.weight
@@ -113,8 +112,7 @@ class ScheduledSolver:
             _Sweep(self._progress),
             self._problem.loss,
             self._rule,
-            options.schedule,
-            self._slowdown,
+            self._pace.rates,
             seeds,
         )
         self._progress = sweep.progress
@@ -125,29 +123,25 @@ class ScheduledSolver:
         if not np.isfinite(self.objective + self._progress.model.sum()):
             self._source.total(Block.refuse_non_finite)
             raise _diverged("is no longer finite")
-        steps = self._progress.steps
-        self.rate = float(rates_between(options.schedule, steps - 1, steps)[0]) / self._slowdown
+        self.rate = self._pace.last_rate(self._progress.steps)
 
     def review(self, validation_score: float | None) -> None:
-        tol, patience = self._options.tol, self._options.patience
+        tol = self._options.tol
         if tol is None:
             return
         if validation_score is None:
-            stale = self._plateau.reached(self.objective, tol * abs(self.objective), patience)
+            value, tolerance = self.objective, tol * abs(self.objective)
         else:
-            stale = self._plateau.reached(-validation_score, tol, patience)
-        if stale and self._options.adaptive and self.rate > _SLOWEST_RATE:
-            self._slowdown *= _SLOWDOWN
-        elif stale:
-            self.finished = self.converged = True
+            value, tolerance = -validation_score, tol
+        self.finished = self.converged = self._pace.has_settled(value, tolerance, self.rate)
 
     def conclude(self) -> dict[str, Any]:
         self._check_result()
         return {
             "kind": "scheduled",
             "progress": self._progress.saved(),
-            "plateau": self._plateau.saved(),
-            "slowdown": self._slowdown,
+            "plateau": self._pace.plateau.saved(),
+            "slowdown": self._pace.slowdown,
             "n_epochs": self._n_epochs,
             "n_rows": self._n_rows,
             "weight": self._weight,
@@ -163,7 +157,7 @@ class ScheduledSolver:
             if not can_blow_up:
                 return
             weight, loss = self._source.total(_probe, problem.loss, [self.model], summary)
-            if loss <= _BLOW_UP * self._reference_loss * weight:
+            if loss <= BLOW_UP * self._reference_loss * weight:
                 return
         zero = np.zeros(summary.n_features + 1)
         constant = zero.copy()
@@ -172,11 +166,7 @@ class ScheduledSolver:
         sums = self._source.total(_probe, problem.loss, models, summary)
         final, at_constant, *trivial = sums[1:] / sums[0]
         self._reference_loss = max(self._reference_loss, *np.abs(trivial))
-        if (
-            can_blow_up
-            and self._reference_loss > 0
-            and not final <= _BLOW_UP * self._reference_loss
-        ):
+        if can_blow_up and self._reference_loss > 0 and not final <= BLOW_UP * self._reference_loss:
             raise _diverged(f"grew to {final:.3g}, from {self._reference_loss:.3g} without a model")
         if at_constant > 0 and final > 2 * at_constant:
             self.converged = False
@@ -212,16 +202,10 @@ def _descend_block(
     sweep: _Sweep,
     loss: Loss,
     rule: Rule,
-    schedule: Schedule,
-    slowdown: float,
+    rates: Span,
     seeds: tuple[int, int] | None,
 ) -> _Sweep:
     n_rows, n_features = block.X.shape
-
-    def rates(start: int, stop: int) -> Array:
-        scheduled = rates_between(schedule, start, stop)
-        return scheduled if slowdown == 1 else scheduled / slowdown
-
     rows: Any = np.arange
     if seeds is not None and rule.batch_size < n_rows:
         rows = Shuffle(n_rows, n_features, block.generator(*seeds)).rows

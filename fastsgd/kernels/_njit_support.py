@@ -17,11 +17,13 @@ from fastsgd.kernels._arguments import (
     check_weights,
 )
 from fastsgd.kernels._descent import Rule, descend
+from fastsgd.kernels._gradients import OneRow, Summed
 from fastsgd.kernels._lanes import WIDTH
+from fastsgd.kernels._models import OneOutput
 from fastsgd.kernels._optimizers import SGD
 from fastsgd.kernels._public import full_batch_step, minibatch_epoch, sgd_epoch
 from fastsgd.kernels._quads import QUAD
-from fastsgd.kernels._truncation import LEDGER_WIDTH
+from fastsgd.kernels._truncation import LEDGER_WIDTH, Lasso
 from fastsgd.losses import SQUARED_ADDRESS, CompiledLoss
 
 # Not inlined: the caller's own compile flags must not reach the loop.
@@ -91,29 +93,31 @@ def _epoch(
     check_rates(rates, one_each, n_updates)
     check_weights(weights)
 
-    model = np.zeros(d + WIDTH)
+    size = -(-d // WIDTH) * WIDTH
+    model, seen, slopes = np.zeros(size + 1), np.zeros(2), np.zeros((QUAD, 1))
     for j in range(d):
         model[j] = coef[j]
-    model[d] = intercept[0]
+    model[size] = intercept[0]
     rule = Rule(int(batch_size), float(l1), float(l2), True, SGD, 0.0, 0, -1, 1.0)
-    visits = np.ascontiguousarray(np.asarray(order, np.int64))
-    given = rows, targets, weights, visits, rates, _as_loss(loss), rule, 0, d, model
-    batch = np.zeros(d + WIDTH), np.empty(d, np.int64)
+    data, visits = (rows, targets, weights, 1.0), np.ascontiguousarray(np.asarray(order, np.int64))
+    given = data, visits, rates, _as_loss(loss), rule, OneOutput(model, size)
+    summed = Summed(slopes, seen, rule.batch_size, np.zeros(size + 1))
     if l1 > 0:
-        lasso = np.zeros(d), np.zeros(d, np.int64), np.zeros((n_updates + 1, LEDGER_WIDTH))
-        loss_sum, weight_sum = _descend(*given, batch, lasso, None, None, None)
+        ledger, columns = np.zeros((n_updates + 1, LEDGER_WIDTH)), np.zeros(d, np.int64)
+        _descend(*given, summed, Lasso(np.zeros(d), ledger, columns.copy(), columns), None, None)
     elif batch_size > 1:
-        loss_sum, weight_sum = _descend(*given, batch, None, None, None, np.zeros(QUAD))
+        _descend(*given, summed, None, None, None)
     else:
-        loss_sum, weight_sum = _descend(*given, None, None, None, None, None)
+        _descend(*given, OneRow(slopes, seen), None, None, None)
 
+    weight_sum, loss_sum = seen[0], seen[1]
     if not (np.isfinite(loss_sum) and all_finite(model)):
         if not (all_finite(rows) and all_finite(targets)):
             raise ValueError("X or y contains NaN or infinity. Drop or correct those rows.")
         raise DivergenceError(DIVERGED)
     for j in range(d):
         coef[j] = model[j]
-    intercept[0] = model[d]
+    intercept[0] = model[size]
     return loss_sum / weight_sum if weight_sum else 0.0
 
 

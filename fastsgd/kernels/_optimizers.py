@@ -1,8 +1,15 @@
 """Update rules that turn one coordinate of a gradient into a step."""
 
 import math
+from typing import TYPE_CHECKING, NamedTuple
 
 from fastsgd._compilation import Array, helper
+from fastsgd.kernels._averaging import Average, averaging_weight, move
+from fastsgd.kernels._models import Model, n_outputs
+from fastsgd.kernels._truncation import truncation
+
+if TYPE_CHECKING:
+    from fastsgd.kernels._descent import Rule
 
 OPTIMIZERS = ("sgd", "momentum", "nesterov", "adagrad", "adam")
 SGD, MOMENTUM, NESTEROV, ADAGRAD, ADAM = range(len(OPTIMIZERS))
@@ -10,6 +17,32 @@ SGD, MOMENTUM, NESTEROV, ADAGRAD, ADAM = range(len(OPTIMIZERS))
 _ADAGRAD_EPSILON = 1e-10
 _ADAM_EPSILON = 1e-8
 _ADAM_DECAY = 0.999
+
+
+class Moments(NamedTuple):
+    values: Array  # the first and the second moment of each weight's gradient
+    gradient: Array  # of the mean loss of a batch
+    steps_before: int  # this call
+
+
+@helper
+def optimizer_update(
+    moments: Moments, rule: "Rule", step: int, eta: float, model: Model, average: Average | None
+) -> None:
+    """Step every weight: these rules move one even where its column is zero."""
+    (values, gradient, steps_before), weight = moments, averaging_weight(average)
+    corrections = bias_corrections(rule.optimizer, rule.momentum, steps_before + step)
+    for j in range(model.size + rule.fit_intercept * n_outputs(model)):
+        old, penalised = model.values[j], j < model.size
+        slope, gradient[j] = gradient[j] + (rule.l2 * old if penalised else 0.0), 0.0
+        direction, gain = optimizer_step(
+            rule.optimizer, rule.momentum, corrections, values, j, slope
+        )
+        new = old - eta * direction
+        if penalised:
+            new += truncation(new, 0.0, eta * gain * rule.l1, 1.0)
+            move(model, j, new - old, average, weight * (new - old))
+        model.values[j] = new
 
 
 @helper

@@ -13,7 +13,6 @@ from fastsgd.kernels._lanes import WIDTH, lane_sum, load, padded_zeros, prefetch
 from fastsgd.kernels._rows import (
     Rows,
     add_row,
-    by_first_argument,
     by_layout,
     dot,
     lanes_at,
@@ -132,16 +131,3 @@ dot_quad = by_layout(_dense_dot_quad, _sparse_dot_quad)
 add_quad = by_layout(_dense_add_quad, _sparse_add_quad)
 # sums += sum(factor * x), sum(weight * x), sum(weight * x^2); four weights follow the factors
 add_quad_moments = by_layout(_dense_add_quad_moments, _sparse_add_quad_moments)
-
-# A group is a quad if the first argument is room for four factors, and a single row if it is None.
-group_at = by_first_argument(
-    lambda _, order, k: quad_at(order, k), lambda _, order, k: (row_at(order, k),)
-)
-dot_group = by_first_argument(
-    lambda _, X, rows, vector, upcoming: dot_quad(X, rows, vector, None, upcoming),
-    lambda _, X, rows, vector, upcoming: (dot(X, rows[0], vector, None, upcoming[0]),),
-)
-add_group = by_first_argument(
-    lambda four, _, X, rows, vector, upcoming: add_quad(X, rows, four, vector, None, upcoming),
-    lambda _, one, X, rows, vector, upcoming: add_row(X, rows[0], one, vector, None, upcoming[0]),
-)

@@ -85,15 +85,21 @@ def _dense_dot(X: Rows, row: int, vector: Array, centre: Array | None, upcoming:
     return lane_sum(even + odd)
 
 
-def _sparse_dot(X: Rows, row: int, vector: Array, centre: Array | None, upcoming: int) -> float:
+@helper
+def prefetch_stored(X: Rows, row: int) -> None:
     data, indices, indptr = X
-    k, last = np.int64(indptr[upcoming]), np.int64(indptr[upcoming + 1]) - 1
+    k, last = np.int64(indptr[row]), np.int64(indptr[row + 1]) - 1
     while k < last:
         prefetch_near(data, k)
         prefetch_near(indices, k)
         k += WIDTH
     prefetch_near(data, last)
     prefetch_near(indices, last)
+
+
+def _sparse_dot(X: Rows, row: int, vector: Array, centre: Array | None, upcoming: int) -> float:
+    data, indices, _ = X
+    prefetch_stored(X, upcoming)
     even = odd = 0.0
     for k in stored(X, row):
         even, odd = odd, even + data[k] * fence(vector[indices[k]])  # Gathers would be slower.

@@ -7,8 +7,13 @@ of them catches up to exactly where dense data would have taken it.
 """
 
 import math
+from typing import NamedTuple
 
 from fastsgd._compilation import Array, helper
+from fastsgd.kernels._averaging import Average, averaging_weight, move
+from fastsgd.kernels._gradients import Batch
+from fastsgd.kernels._models import Model, n_outputs
+from fastsgd.kernels._rows import Rows, is_sparse, list_columns, listed_column
 
 # Ledger entry k describes the first k updates of a kernel call: the penalty summed as it is, in
 # stored units, and in stored units times the averaging weight; then update k's scale and weight.
@@ -16,13 +21,66 @@ OWED, OWED_STORED, OWED_AVERAGED, SCALE, AVERAGING_WEIGHT = range(5)
 LEDGER_WIDTH = 5
 
 
+class Lasso(NamedTuple):
+    paid: Array  # by each weight
+    ledger: Array
+    settled: Array  # the entry of the ledger that each column has reached
+    columns: Array  # room to list those of a batch
+
+
 @helper
-def record(ledger: Array, k: int, penalty: float, scale: float, averaging_weight: float) -> None:
-    ledger[k, OWED] = ledger[k - 1, OWED] + penalty
-    ledger[k, OWED_STORED] = ledger[k - 1, OWED_STORED] + penalty / scale
-    ledger[k, OWED_AVERAGED] = ledger[k - 1, OWED_AVERAGED] + averaging_weight * penalty / scale
-    ledger[k, SCALE] = scale
-    ledger[k, AVERAGING_WEIGHT] = averaging_weight
+def catch_up_batch(
+    lasso: Lasso, X: Rows, batch: Batch, step: int, model: Model, average: Average | None
+) -> int:
+    """List the columns of a batch, collect what they owe, and return their count."""
+    n_listed = list_columns(X, batch.order[batch.start : batch.stop], lasso.columns)
+    catch_up(lasso, X, n_listed, step, model, average)
+    return n_listed
+
+
+@helper
+def catch_up(
+    lasso: Lasso, X: Rows, n_listed: int, step: int, model: Model, average: Average | None
+) -> None:
+    """Make the truncations that the listed columns missed before ``step``."""
+    paid, ledger, settled, columns = lasso
+    for position in range(n_listed if is_sparse(X) else 0):
+        column = listed_column(X, columns, n_listed, position)
+        since, settled[column] = settled[column], step
+        for k in range(n_outputs(model)):
+            j = column * n_outputs(model) + k
+            if since < step and model.values[j] != 0:
+                change, payment, weighted = _missed(model.values[j], ledger, since, step)
+                move(model, j, change, average, weighted)
+                paid[j] += payment
+
+
+@helper
+def truncate(
+    lasso: Lasso,
+    X: Rows,
+    n_listed: int,
+    step: int,
+    penalty: float,
+    model: Model,
+    scale: float,
+    average: Average | None,
+) -> None:
+    """Enter the penalty of this step in the ledger, and collect from the listed columns."""
+    (paid, ledger, settled, columns), weight = lasso, averaging_weight(average)
+    before, entry = ledger[step], ledger[step + 1]
+    entry[OWED] = owed = before[OWED] + penalty
+    entry[OWED_STORED] = before[OWED_STORED] + penalty / scale
+    entry[OWED_AVERAGED] = before[OWED_AVERAGED] + weight * penalty / scale
+    entry[SCALE], entry[AVERAGING_WEIGHT] = scale, weight
+    for position in range(n_listed):
+        column = listed_column(X, columns, n_listed, position)
+        settled[column] = step + 1
+        for k in range(n_outputs(model)):
+            j = column * n_outputs(model) + k
+            change = truncation(model.values[j], paid[j], owed, scale)
+            move(model, j, change, average, weight * change)
+            paid[j] += scale * change
 
 
 @helper
@@ -36,9 +94,7 @@ def truncation(weight: float, paid: float, owed: float, scale: float) -> float:
 
 
 @helper
-def missed_truncations(
-    weight: float, ledger: Array, since: int, until: int
-) -> tuple[float, float, float]:
+def _missed(weight: float, ledger: Array, since: int, until: int) -> tuple[float, float, float]:
     """Return the changes to a weight, its payments and its average that it missed."""
     size, sign = abs(weight), -math.copysign(1.0, weight)
     last, beyond = since, until + 1  # Find the last update that leaves it above zero.

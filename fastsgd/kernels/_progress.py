@@ -1,0 +1,61 @@
+"""What textbook SGD carries from one kernel call to the next."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, Self
+
+import numpy as np
+
+from fastsgd._compilation import Array
+
+
+@dataclass(frozen=True)
+class Progress:
+    """All that textbook SGD carries from one update to the next. Never changed in place."""
+
+    model: Array  # the coefficients, then the intercept; for several outputs, a row each
+    steps: int = 0
+    paid: Array | None = None  # L1 penalty paid by each weight, then the total owed
+    moments: Array | None = None
+    average: Array | None = None
+    n_averaged: int = 0
+
+    def saved(self) -> dict[str, Any]:
+        """Return plain data for a pickle. Its keys are part of the format."""
+        return {
+            "model": self.model,
+            "steps": self.steps,
+            "paid": self.paid,
+            "moments": self.moments,
+            "average": self.average,
+            "n_averaged": self.n_averaged,
+        }
+
+    @classmethod
+    def restored(cls, saved: dict[str, Any]) -> Self:
+        keys = "model", "steps", "paid", "moments", "average", "n_averaged"
+        return cls(*(saved[key] for key in keys))
+
+    def merged_with(self, branches: Sequence[Self], shares: Sequence[float]) -> "Progress":
+        """Average runs that each started from here on rows of their own (local SGD)."""
+        if len(branches) == 1:
+            return branches[0]
+
+        def mean(name: str, weights: Sequence[float]) -> Array | None:
+            parts = [(getattr(run, name), w) for run, w in zip(branches, weights, strict=True)]
+            parts = [(part, weight) for part, weight in parts if part is not None and weight]
+            total = sum(weight for _, weight in parts)
+            return reduce(np.add, (part * (w / total) for part, w in parts)) if parts else None
+
+        model = mean("model", shares)
+        assert model is not None
+        n_averaged = sum(run.n_averaged for run in branches) - (len(branches) - 1) * self.n_averaged
+        average = mean("average", [run.n_averaged for run in branches])
+        if average is not None and self.average is not None:
+            # Every branch counts the iterates from before the split; keep them once.
+            repeated = (len(branches) - 1) * self.n_averaged
+            average = average + (average - self.average) * (repeated / n_averaged)
+        steps = self.steps + sum(run.steps - self.steps for run in branches)
+        paid, moments = mean("paid", shares), mean("moments", shares)
+        return Progress(model, steps, paid, moments, average, n_averaged)
