@@ -10,10 +10,12 @@ from fastsgd.kernels._models import Model
 from fastsgd.kernels._optimizers import SGD, Moments, optimizer_update
 from fastsgd.kernels._rows import Rows, lookahead
 from fastsgd.kernels._slopes import Data, RowLoss
-from fastsgd.kernels._truncation import Lasso, catch_up, catch_up_batch, truncate
+from fastsgd.kernels._truncation import Lasso, catch_up_all, catch_up_batch, truncate
 
 # The scale is folded into the weights before it can cost the running average its precision.
 _SMALLEST_SCALE = 1e-4
+# Stands for zero where eta * l2 >= 1: far below rounding, yet safe to divide by.
+_FULL_SHRINK = 2.0**-100
 
 
 class Rule(NamedTuple):
@@ -52,16 +54,15 @@ def descend(
     n_steps, ahead = -(-len(order) // rule.batch_size), lookahead(X)
     for step in range(n_steps):
         batch, eta = batch_at(gradient, order, step, ahead), rates[min(step, len(rates) - 1)]
-        mean = 1 / (batch.stop - batch.start)
+        mean, shrink = 1 / (batch.stop - batch.start), max(1 - eta * rule.l2, _FULL_SHRINK)
+        if scale * shrink < _SMALLEST_SCALE:
+            scale = _flush(X, step, model, scale, lasso, average)
         if lasso is not None:
             n_listed = catch_up_batch(lasso, X, batch, step, model, average)
         accumulate_gradient(gradient, data, batch, loss, eta, model, scale)
 
         if moments is None:
-            scale *= max(0.0, 1 - eta * rule.l2)
-            if scale < _SMALLEST_SCALE:
-                _flush(X, step, model, scale, lasso, average)
-                scale = 1.0
+            scale *= shrink
             # The fence keeps the division out of the chain from one update to the next.
             factors = fence(-eta * mean / scale), fence(-eta * mean * rule.fit_intercept)
             add_gradient(gradient, X, batch, factors, model, model.values)
@@ -82,11 +83,12 @@ def descend(
 @helper
 def _flush(
     X: Rows, step: int, model: Model, scale: float, lasso: Lasso | None, average: Average | None
-) -> None:
-    """Carry out everything that was put off, so that the arrays hold plain values."""
+) -> float:
+    """Carry out everything that was put off, and return the new scale: one."""
     if lasso is not None:
-        catch_up(lasso, X, len(lasso.columns), step, model, average)
+        catch_up_all(lasso, X, step, model, average)
     if average is not None:
         settle_average(average, model)
     for j in range(model.size):
         model.values[j] *= scale
+    return 1.0

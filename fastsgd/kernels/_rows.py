@@ -49,7 +49,8 @@ by_layout = by_first_argument  # with X first: dense, then CSR
 @helper
 def row_at(order: Array, position: int) -> int:
     """Return an entry of ``order``, or its last, in a way that needs no test for a minus sign."""
-    return order[np.uint64(min(position, len(order) - 1))] & (2**63 - 1)
+    last = len(order) - 1
+    return order[np.uint64(position if position < last else last)] & (2**63 - 1)
 
 
 @helper

@@ -34,12 +34,19 @@ def catch_up_batch(
 ) -> int:
     """List the columns of a batch, collect what they owe, and return their count."""
     n_listed = list_columns(X, batch.order[batch.start : batch.stop], lasso.columns)
-    catch_up(lasso, X, n_listed, step, model, average)
+    _catch_up(lasso, X, n_listed, step, model, average)
     return n_listed
 
 
 @helper
-def catch_up(
+def catch_up_all(lasso: Lasso, X: Rows, step: int, model: Model, average: Average | None) -> None:
+    """Collect what all columns owe. The stored units may then change."""
+    _catch_up(lasso, X, len(lasso.columns), step, model, average)
+    lasso.ledger[step, OWED_STORED] = lasso.ledger[step, OWED_AVERAGED] = 0.0
+
+
+@helper
+def _catch_up(
     lasso: Lasso, X: Rows, n_listed: int, step: int, model: Model, average: Average | None
 ) -> None:
     """Make the truncations that the listed columns missed before ``step``."""
