@@ -53,7 +53,7 @@ def descend(
     X, scale = data[0], 1.0
     n_steps, ahead = -(-len(order) // rule.batch_size), lookahead(X)
     for step in range(n_steps):
-        batch, eta = batch_at(gradient, order, step, ahead), rates[min(step, len(rates) - 1)]
+        batch, eta = batch_at(gradient, order, step, ahead), rates[step if len(rates) > 1 else 0]
         mean, shrink = 1 / (batch.stop - batch.start), max(1 - eta * rule.l2, _FULL_SHRINK)
         if scale * shrink < _SMALLEST_SCALE:
             scale = _flush(X, step, model, scale, lasso, average)

@@ -13,9 +13,9 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from fastsgd._compilation import HELPER_FLAGS, Array
+from fastsgd._compilation import Array
 
 WIDTH = 8
 
@@ -172,16 +172,13 @@ def fence(typing_context: Any, value: Any) -> Any:
 
 
 def _define_arithmetic(operation: Any, instruction: str) -> None:
-    @intrinsic
-    def apply(typing_context: Any, left: Any, right: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return getattr(builder, instruction)(*values, flags=_FAST)
+    @type_callable(operation)
+    def infer(typing_context: Any) -> Any:
+        return lambda left, right: _LANES if left == right == _LANES else None
 
-        return _LANES(_LANES, _LANES), generate
-
-    @overload(operation, jit_options=HELPER_FLAGS, strict=False)
-    def select(left: Any, right: Any) -> Any:
-        return (lambda left, right: apply(left, right)) if left == right == _LANES else None
+    @lower_builtin(operation, _LanesType, _LanesType)
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return getattr(builder, instruction)(*values, flags=_FAST)
 
 
 _define_arithmetic(operator.add, "fadd")

@@ -63,18 +63,12 @@ def lanes_at(X: Array, row: int, column: int, count: int, centre: Array | None) 
 
 
 @helper
-def _split(X: Array) -> tuple[int, int]:
-    """Return how many columns fill whole lanes, and how many are left."""
-    return X.shape[1] & -WIDTH, X.shape[1] & (WIDTH - 1)
-
-
-@helper
 def stored(X: Rows, row: int) -> range:
     return range(np.uint64(X[2][row]), np.uint64(X[2][row + 1]))
 
 
 def _dense_dot(X: Rows, row: int, vector: Array, centre: Array | None, upcoming: int) -> float:
-    whole, rest = _split(X)
+    whole, rest = X.shape[1] & -WIDTH, X.shape[1] & (WIDTH - 1)
     ahead = upcoming * X.shape[1]
     even = odd = splat(0.0)  # Two sums in turn hide the latency of the addition.
     for j in range(0, whole, WIDTH):
@@ -110,7 +104,7 @@ def _sparse_dot(X: Rows, row: int, vector: Array, centre: Array | None, upcoming
 def _dense_add_row(
     X: Rows, row: int, factor: float, vector: Array, centre: Array | None, upcoming: int
 ) -> None:
-    whole, rest = _split(X)
+    whole, rest = X.shape[1] & -WIDTH, X.shape[1] & (WIDTH - 1)
     ahead, factors = upcoming * X.shape[1], splat(factor)
     for j in range(0, whole, WIDTH):
         prefetch(X, ahead + ((X.shape[1] + j) >> 1))
@@ -185,7 +179,8 @@ def _sparse_listed_column(X: Rows, columns: Array, count: int, k: int) -> int:
 
 
 def _dense_lookahead(X: Rows) -> int:
-    return max(1, min(32, 16384 // (X.shape[1] * X.itemsize)))
+    fitting = 16384 // (X.shape[1] * X.itemsize)
+    return 32 if fitting > 32 else fitting or 1  # Numba would compile min and max apart.
 
 
 def _sparse_lookahead(X: Rows) -> int:
