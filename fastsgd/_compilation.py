@@ -10,6 +10,8 @@ from typing import Annotated, Any, TypeAlias
 
 import numba
 import numpy as np
+from numba.core.caching import FunctionCache
+from numba.core.errors import NumbaError
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
@@ -57,9 +59,15 @@ def compile_cached(
     identity = f"{_SOURCE_DIGEST}{signature}{target}".encode()
     renamed = types.FunctionType(function.__code__, function.__globals__)
     renamed.__qualname__ += "_" + hashlib.sha256(identity).hexdigest()[:16]
-    # Numba raises these where no cache folder is writable.
-    with suppress(RuntimeError, OSError):
-        return compiler(signature, cache=True, **FLAGS, **flags)(renamed)
+    cached = compiler(signature, cache=True, **FLAGS, **flags)
+    with suppress(RuntimeError, OSError):  # Numba raises these where no cache folder is writable.
+        try:
+            return cached(renamed)
+        except NumbaError:
+            raise
+        except Exception:  # Unpickling a damaged file can raise nearly anything.
+            FunctionCache(renamed).flush()
+            return cached(renamed)
     return compiler(signature, **FLAGS, **flags)(renamed)
 
 

@@ -190,7 +190,7 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
         """
         if is_dask(X):
             return self._score_on_dask(X, y, sample_weight)
-        return super().score(X, y, sample_weight)
+        return super().score(X, Labels.read(y), sample_weight)
 
     def _learn_targets(self, source: Source) -> Labels:
         counted = source.total(LabelWeights.of)

@@ -43,6 +43,15 @@ def test_a_second_process_compiles_nothing_unless_a_callee_has_changed(installed
     assert run_python(ONE_STEP, **options) == "1.5 True"
 
 
+def test_damaged_cache_files_are_replaced(tmp_path):
+    run_python(ONE_STEP, NUMBA_CACHE_DIR=tmp_path)
+    for pattern, kept_bytes in ("*.nbi", 0), ("*.nbc", 1000):
+        for path in tmp_path.rglob(pattern):
+            os.truncate(path, kept_bytes)
+        assert run_python(ONE_STEP, NUMBA_CACHE_DIR=tmp_path) == "0.5 True"
+        assert run_python(ONE_STEP, NUMBA_CACHE_DIR=tmp_path) == "0.5 False"
+
+
 def test_no_writable_cache(installed, tmp_path):
     # A file in a folder's place stops even the superuser, whom permissions would not.
     blocked = installed / "kernels" / "__pycache__"

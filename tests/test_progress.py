@@ -4,12 +4,19 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
+import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.metrics import get_scorer
 
 from fastsgd import SGDRegressor
 
 X = np.random.default_rng(0).normal(size=(200, 3))
 y = X @ [1.0, -2.0, 0.5] + np.random.default_rng(1).normal(size=200)
+
+if find_spec("sklearn.callback"):
+    from sklearn.callback import FitCallback, ScoringMonitor
+else:
+    FitCallback = object
 
 needs_callbacks = pytest.mark.skipif(
     not find_spec("sklearn.callback"), reason="this scikit-learn has no callbacks"
@@ -21,7 +28,7 @@ def regressor(**options):
     return SGDRegressor(random_state=0, **defaults | options)
 
 
-class Recorder:
+class Recorder(FitCallback):
     """Keeps the coefficients after each epoch, and asks to stop after ``limit`` of them."""
 
     def __init__(self, limit=None):
@@ -77,6 +84,25 @@ def test_a_callback_stops_the_fit_without_a_warning():
     model = regressor(max_iter=100, tol=1e-4).set_callbacks(Recorder(limit=2)).fit(X, y)
     assert model.n_iter_ == 2
     assert not model.converged_
+
+
+@needs_callbacks
+@pytest.mark.parametrize("routing", [False, True])
+def test_a_callback_that_takes_no_weights_works_in_a_weighted_fit(routing):
+    recorder, weights = Recorder(), np.linspace(0, 2, 200)
+    with sklearn.config_context(enable_metadata_routing=routing):
+        regressor().set_callbacks(recorder).fit(X, y, sample_weight=weights)
+    assert_allclose(recorder.coefs[-1], regressor().fit(X, y, sample_weight=weights).coef_)
+
+
+@needs_callbacks
+def test_weights_are_routed_to_a_callback_that_requests_them():
+    weights = np.linspace(0, 2, 200)
+    with sklearn.config_context(enable_metadata_routing=True):
+        monitor = ScoringMonitor(scoring=get_scorer("r2").set_score_request(sample_weight=True))
+        model = regressor().set_callbacks(monitor).fit(X, y, sample_weight=weights)
+    scores = [row["score"] for row in monitor.get_logs().data]
+    assert max(scores) == pytest.approx(model.score(X, y, weights), 1e-12)
 
 
 @needs_callbacks

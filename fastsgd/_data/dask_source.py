@@ -12,7 +12,8 @@ import numpy as np
 
 from fastsgd._compilation import Array
 from fastsgd._data.blocks import Block
-from fastsgd._data.inputs import is_dask, read_block
+from fastsgd._data.dask_partitions import aligned_partitions, partitions, whole_rows
+from fastsgd._data.inputs import read_block
 
 _FAN_IN = 8
 
@@ -29,10 +30,7 @@ class DaskSource:
     def of(cls, X: Any, y: Any, weights: Any, read_targets: Any, n_threads: int) -> "DaskSource":
         if y is None:
             raise ValueError("This estimator requires y to be passed, but the target y is None.")
-        X = _whole_rows(X)
-        parts = zip(
-            _partitions(X), _aligned(y, X, "y"), _aligned(weights, X, "sample_weight"), strict=True
-        )
+        parts = zip(*aligned_partitions(X, y=y, sample_weight=weights), strict=True)
         read = dask.delayed(partial(_read, read_targets, n_threads), pure=False)
         blocks = [read(index, *part) for index, part in enumerate(parts)]
         # A cluster keeps the blocks, and rebuilds those of a lost worker. Other schedulers
@@ -65,16 +63,22 @@ class DaskSource:
 
 def empty_like(X: Any) -> Any:
     """Return something in memory with the columns of X, and at most one row."""
+    if X.ndim != 2:
+        cure = "X[:, None]" if isinstance(X, da.Array) else "X.to_frame()"
+        raise ValueError(
+            f"Expected a 2D array or a frame as X, got {X.ndim}D. "
+            f"Reshape it to rows and columns; for a single feature, pass {cure}."
+        )
     if not isinstance(X, da.Array):
         return dask.dataframe.utils.make_meta(X)
-    return np.zeros((1, _whole_rows(X).shape[1]))
+    return np.zeros((1, X.shape[1]))
 
 
 def map_rows(function: Callable[[Any], Array], X: Any, no_rows: Array) -> Any:
     """Return the lazy array of ``function`` on each partition. ``no_rows`` is an empty result."""
-    X = _whole_rows(X)
+    X = whole_rows(X)
     job = dask.delayed([function, no_rows], traverse=False)
-    parts = _partitions(X)
+    parts = partitions(X)
     lengths = X.chunks[0] if isinstance(X, da.Array) else [np.nan] * len(parts)
     results = (dask.delayed(_predict, pure=False)(job, part) for part in parts)
     return da.concatenate(
@@ -83,47 +87,6 @@ def map_rows(function: Callable[[Any], Array], X: Any, no_rows: Array) -> Any:
             for result, length in zip(results, lengths, strict=True)
         ]
     )
-
-
-def _whole_rows(data: Any) -> Any:
-    if not isinstance(data, da.Array) or data.ndim < 2 or data.numblocks[1] == 1:
-        return data
-    return data.rechunk({1: -1})
-
-
-def _partitions(data: Any) -> list[Any]:
-    if isinstance(data, da.Array):
-        return list(np.ravel(data.to_delayed()))
-    # Optimised apart, columns of one frame get other partitions, and after a shuffle other orders.
-    return data.to_delayed(optimize_graph=False)
-
-
-def _known_lengths(data: Any) -> tuple[int, ...] | None:
-    known = isinstance(data, da.Array) and not np.isnan(data.shape[0])
-    return data.chunks[0] if known else None
-
-
-def _lengths(data: Any) -> tuple[int, ...]:
-    count = dask.delayed(lambda part: part.shape[0])
-    return _known_lengths(data) or dask.compute(*map(count, _partitions(data)))
-
-
-def _aligned(values: Any, X: Any, name: str) -> list[Any]:
-    """Return the parts of y or of the weights that go with the partitions of X."""
-    if values is None or np.isscalar(values):
-        return [values] * X.npartitions
-    values = _whole_rows(values) if is_dask(values) else da.from_array(np.asarray(values), -1)
-    lengths = _known_lengths(values)
-    if values.npartitions == X.npartitions and lengths == _known_lengths(X):
-        return _partitions(values)
-    if not isinstance(values, da.Array):
-        values = values.to_dask_array(lengths=True)
-    elif lengths is None:
-        values = values.copy().compute_chunk_sizes()
-    lengths = _lengths(X)
-    if sum(lengths) != len(values):
-        raise ValueError(f"X has {sum(lengths)} rows, but {name} has {len(values)}.")
-    return _partitions(values.rechunk({0: lengths}))
 
 
 def _read(read_targets: Any, n_threads: int, index: int, X: Any, y: Any, weights: Any) -> Any:

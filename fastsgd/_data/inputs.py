@@ -4,13 +4,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import narwhals as nw
 import numpy as np
 import scipy.sparse as sp
 from sklearn.utils import check_array
 
 from fastsgd._compilation import Array
 from fastsgd._data.blocks import Block
+from fastsgd._data.frames import as_frame, read_frame, warn_if_rows_are_reordered
+from fastsgd._data.frames import column_names as column_names
+from fastsgd._data.frames import is_dask as is_dask
+from fastsgd._data.numbers import as_floats
 from fastsgd.kernels._matrices import (
     NO_VALUES,
     Matrix,
@@ -18,13 +21,6 @@ from fastsgd.kernels._matrices import (
     as_matrix,
     check_sparse_structure,
 )
-
-_FRAME_CHUNK_ENTRIES = 1 << 20
-_ENCODE = "Encode it as numbers, for example with sklearn.preprocessing.OneHotEncoder"
-
-
-def is_dask(data: Any) -> bool:
-    return hasattr(data, "__dask_graph__")
 
 
 def read_block(
@@ -42,81 +38,31 @@ def read_block(
             f"X has {matrix.shape[0]} rows and y has {len(targets)}. Give one target for each row."
         )
     weights = read_weights(sample_weight, len(targets))
+    if type(y) is not np.ndarray or sample_weight is not None:
+        warn_if_rows_are_reordered(X=X, y=y, sample_weight=sample_weight)
     return Block(matrix, targets, weights, n_threads=n_threads, names=column_names(X))
-
-
-def column_names(X: Any) -> list[Any] | None:
-    frame = _as_frame(X)
-    return None if frame is None else frame.columns
-
-
-def _as_frame(X: Any) -> Any:
-    if isinstance(X, (np.ndarray, list)):
-        return None
-    frame = nw.from_native(X, eager_only=True, pass_through=True)
-    return frame if isinstance(frame, nw.DataFrame) else None
 
 
 def read_features(X: Any) -> Matrix:
     """Return X as a numeric array or a checked CSR matrix, with at least one row and column."""
-    if type(X) is list:
-        X = np.asarray(X)
-    if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf":
-        return X
-    if (frame := _as_frame(X)) is not None:
-        return _read_frame(frame)
-    if sp.issparse(X) and X.ndim == 2 and X.dtype.kind in "biuf" and min(X.shape):
-        return as_matrix(X)
-    if np.ma.is_masked(X):
-        raise ValueError("X has masked (missing) values. Drop those rows or fill them in.")
-    if sp.issparse(X):
+    if type(X) is not np.ndarray:
+        if sp.issparse(X):
+            return _read_sparse(X)
+        if (frame := as_frame(X)) is not None:
+            return read_frame(frame) if min(frame.shape) else as_floats(X, "X", ensure_2d=True)
+        if np.ma.is_masked(X):
+            raise ValueError("X has masked (missing) values. Drop those rows or fill them in.")
+    array = np.asarray(X)
+    if array.ndim == 2 and array.size and array.dtype.kind in "biuf":
+        return array
+    return as_floats(X, "X", ensure_2d=True)
+
+
+def _read_sparse(X: Any) -> Matrix:
+    if not (X.ndim == 2 and X.dtype.kind in "biuf" and min(X.shape)):
         check_sparse_structure(X)
-    return _numeric(X)
-
-
-def _numeric(X: Any) -> Matrix:
-    floats = [np.float64, np.float32]
-    X = check_array(X, accept_sparse="csr", dtype=floats, ensure_all_finite=False, input_name="X")
-    return as_matrix(X) if sp.issparse(X) else X
-
-
-def _read_frame(frame: Any) -> Matrix:
-    """Fill a C-ordered array a few rows at a time, so that the frame is copied only once."""
-    for name, dtype in frame.schema.items():
-        if dtype.is_temporal():
-            cure = "Convert it to numbers, such as seconds or the day of the week"
-        elif dtype in (nw.String, nw.Categorical, nw.Enum, nw.Binary) or dtype.is_nested():
-            cure = _ENCODE
-        else:
-            continue
-        raise ValueError(
-            f"Column {name!r} of X has type {dtype}, not a number. {cure}, or drop it."
-        )
-    n_rows, n_features = frame.shape
-    if not (n_rows and n_features) or hasattr(frame.to_native(), "sparse"):
-        return _numeric(frame.to_native())
-    single = all(dtype == nw.Float32 for dtype in frame.schema.dtypes())
-    X = np.empty(frame.shape, np.float32 if single else np.float64)
-    step = max(_FRAME_CHUNK_ENTRIES // n_features, 256)
-    for start in range(0, n_rows, step):
-        rows = frame[start : start + step]
-        try:
-            X[start : start + step] = _numeric(rows.to_native())
-        except (TypeError, ValueError):
-            for j, column in enumerate(rows.iter_columns()):
-                X[start : start + step, j] = _read_column(column)
-    return X
-
-
-def _read_column(column: Any) -> Array:
-    if column.null_count():
-        return np.full(len(column), np.nan)  # Refused later, by name, like any other NaN.
-    try:
-        return column.to_numpy().astype(np.float64)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"Column {column.name!r} of X holds values that are not numbers. {_ENCODE}, or drop it."
-        ) from error
+        X = check_array(X, accept_sparse="csr", ensure_all_finite=False, input_name="X")
+    return as_matrix(X)
 
 
 def read_numbers(values: Any, name: str) -> Array:
@@ -129,9 +75,8 @@ def read_numbers(values: Any, name: str) -> Array:
             return numbers
     if np.ma.is_masked(values):
         raise ValueError(f"{name} has masked (missing) values. Drop those rows.")
-    numbers = check_array(
-        values, ensure_2d=False, dtype=np.float64, ensure_all_finite=False, input_name=name
-    )
+    as_frame(values)  # Refuses a lazy frame.
+    numbers = as_floats(values, name)
     if not np.isfinite(numbers).all():
         fault = "NaN (a missing value)" if np.isnan(numbers).any() else "infinity"
         raise ValueError(f"Input {name} contains {fault}. Drop or correct those rows.")

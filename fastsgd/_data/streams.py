@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from fastsgd._data.blocks import Block
+from fastsgd._data.sketch import Sketch, Sketcher
 
 
 class Passes:
@@ -18,7 +19,8 @@ class Passes:
                 "For a list of chunks, pass lambda: chunks."
             )
         self._source, self._read = source, read
-        self._n_rows: int | None = None
+        self._sketcher: Sketcher | None = None
+        self._first_pass: Sketch | None = None
 
     def __call__(self) -> Iterator[Block]:
         blocks = self._blocks()
@@ -34,30 +36,37 @@ class Passes:
             reader.shutdown(wait=False)
 
     def _blocks(self) -> Any:
-        n_rows = index = 0
+        sketch, index = Sketch.of_nothing(), 0
         for chunk in self._source():
             if not (isinstance(chunk, tuple | list) and len(chunk) in (2, 3)):
                 raise ValueError("Each chunk must be a tuple (X, y) or (X, y, sample_weight).")
             if getattr(chunk[0], "shape", (1,))[:1] == (0,):
                 continue
             block = self._read(*chunk)
-            if block.is_weightless:
-                block.refuse_non_finite()
-                continue
+            self._sketcher = self._sketcher or Sketcher(block)
             # Copied, because the source may refill the same buffers while this chunk trains.
-            X, y, weights = block.X.copy(), block.y.copy(), block.weights.copy()
-            yield replace(block, X=X, y=y, weights=weights, index=index)
-            n_rows, index = n_rows + len(y), index + 1
-        self._check_length(n_rows)
-
-    def _check_length(self, n_rows: int) -> None:
-        if self._n_rows is None and not n_rows:
+            block, projections = self._sketcher.copy_and_project(block)
+            if not block.is_weightless:
+                yield replace(block, index=index)
+                index += 1
+            sketch += self._sketcher.sketch(block, projections)
+        if self._first_pass is not None:
+            _check_same_rows(self._first_pass, sketch)
+        elif index:
+            self._first_pass = sketch
+        else:
             raise ValueError("The source is empty: it gave no rows with a weight above zero.")
-        if self._n_rows not in (None, n_rows):
-            found = f"gave {n_rows} rows" if n_rows else "was empty"
-            raise ValueError(
-                f"The source gave {self._n_rows} rows on its first pass, but {found} on a later "
-                "one. source() must return a fresh iterator over the same rows at every call; "
-                "for data that can be read only once, use partial_fit."
-            )
-        self._n_rows = n_rows
+
+
+def _check_same_rows(first: Sketch, later: Sketch) -> None:
+    if later.n_rows != first.n_rows:
+        found = f"gave {later.n_rows} rows" if later.n_rows else "was empty"
+    elif first.differs_from(later):
+        found = "gave other values"
+    else:
+        return
+    raise ValueError(
+        f"The source gave {first.n_rows} rows on its first pass, but {found} on a later "
+        "one. source() must return a fresh iterator over the same rows at every call; "
+        "for data that changes or can be read only once, use partial_fit."
+    )

@@ -5,13 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-from sklearn.utils import assert_all_finite, column_or_1d
-from sklearn.utils.class_weight import compute_class_weight
-from sklearn.utils.multiclass import check_classification_targets
 
 from fastsgd._compilation import Array
 from fastsgd._data.blocks import Block
 from fastsgd._data.inputs import read_numbers
+from fastsgd._data.labels import read_labels, weights_of_classes
 from fastsgd.kernels._matrices import as_contiguous
 from fastsgd.losses import Loss
 
@@ -98,20 +96,7 @@ class Labels:
     classes: Array
     class_weights: Array | None
 
-    @staticmethod
-    def read(y: Any) -> Array:
-        y = np.asarray(y) if type(y) is list else y
-        if type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biuU":
-            return y
-        labels = column_or_1d(y, warn=True)
-        if labels.dtype == object and not all(isinstance(label, str) for label in set(labels)):
-            raise ValueError(
-                "Unknown label type: y holds missing values, or objects other than text. "
-                "Drop rows without a label, and give the labels one type."
-            )
-        assert_all_finite(labels, input_name="y")
-        check_classification_targets(labels)
-        return labels
+    read = staticmethod(read_labels)
 
     @classmethod
     def weighted(cls, classes: Array, class_weight: Any, totals: Array | None = None) -> Self:
@@ -122,7 +107,7 @@ class Labels:
         if class_weight is None:
             return cls(classes, None)
         if class_weight != "balanced":
-            weights = compute_class_weight(class_weight, classes=classes, y=classes)
+            weights = weights_of_classes(class_weight, classes)
         elif totals is None:
             raise ValueError(
                 "class_weight 'balanced' is not supported for partial_fit, which cannot know the "
@@ -142,7 +127,7 @@ class Labels:
         """Return the weighted block, with y as -1 and 1 for two classes, else as class numbers."""
         if self.n_outputs == 1:
             return self.select(block, 0, loss)
-        numbers, weights = np.searchsorted(self.classes, block.y), block.weights
+        numbers, weights = self._numbers(block.y), block.weights
         if self.class_weights is not None:
             weights = _weights_of(block) * self.class_weights[numbers]
         return replace(block, y=numbers, weights=weights)
@@ -151,10 +136,12 @@ class Labels:
         positive = self.classes[-1 if self.n_outputs == 1 else output]
         weights = block.weights
         if self.class_weights is not None:
-            weights = (
-                _weights_of(block) * self.class_weights[np.searchsorted(self.classes, block.y)]
-            )
+            weights = _weights_of(block) * self.class_weights[self._numbers(block.y)]
         return replace(block, y=np.where(block.y == positive, 1.0, -1.0), weights=weights)
+
+    def _numbers(self, labels: Array) -> Array:
+        # In range even for the new label of a stream that changed, which the pass then refuses.
+        return np.searchsorted(self.classes[:-1], labels)
 
     def score_terms(self, block: Block, predictions: Array) -> list[Array]:
         weights = _weights_of(block)

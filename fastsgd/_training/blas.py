@@ -6,40 +6,71 @@ cores that the kernels need, which can double the time of a fit.
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from threading import Lock
+from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-_controller = cache(ThreadpoolController)  # Finding the libraries takes milliseconds.
+
+@cache  # Finding the libraries takes milliseconds.
+def _controller() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def _set_threads(counts: dict[Any, int]) -> None:
+    for library, count in counts.items():
+        library.set_num_threads(count)
+    # threadpoolctl ignores all other threads until the one that set a count leaves such a block.
+    with _controller().limit(limits=None):
+        pass
 
 
 class _SharedLimit:
-    """The limit is global, so the first fit sets it and the last one lifts it."""
+    """The last fit to end restores a count of the process, and each fit one of its own thread.
+
+    Which kind a library keeps depends on its build. It shows when fits overlap: the
+    later fit finds a count of the process at one already, but not that of its thread.
+    """
 
     def __init__(self) -> None:
-        self._lock, self._limit = Lock(), ExitStack()
+        self._lock = Lock()
         self._holders: set[object] = set()
+        self._process_counts: dict[Any, int] = {}
 
     def renew_after_fork(self) -> None:
-        self._lock, self._holders = Lock(), set()
-        self._limit.close()
+        self._lock = Lock()
+        if self._holders:
+            self._holders = set()
+            _set_threads(self._process_counts)
 
     @contextmanager
     def held(self) -> Iterator[None]:
         holder = object()
+        lowered: dict[Any, int] = {}
         try:
             with self._lock:
-                if not self._holders:
-                    self._limit.enter_context(_controller().limit(limits=1, user_api="blas"))
+                found = {blas: blas.get_num_threads() for blas in _controller().lib_controllers}
+                lowered = {blas: count for blas, count in found.items() if count not in (1, None)}
+                if self._holders:
+                    self._process_counts = _without(self._process_counts, lowered)
+                else:
+                    self._process_counts = lowered
                 self._holders.add(holder)
+                _set_threads(dict.fromkeys(lowered, 1))
             yield
         finally:
             with self._lock:
                 self._holders.discard(holder)
+                restored = _without(lowered, self._process_counts)
                 if not self._holders:
-                    self._limit.close()
+                    restored, self._process_counts = restored | self._process_counts, {}
+                _set_threads(restored)
+
+
+def _without(counts: dict[Any, int], libraries: dict[Any, int]) -> dict[Any, int]:
+    return {library: count for library, count in counts.items() if library not in libraries}
 
 
 _shared = _SharedLimit()

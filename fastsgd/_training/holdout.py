@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fastsgd._compilation import Array
 from fastsgd._data.blocks import Block
 
 
@@ -18,6 +19,26 @@ def split(
     block.refuse_non_finite()
     rows = np.flatnonzero(block.weights) if len(block.weights) else np.arange(len(block.y))
     splitter = StratifiedShuffleSplit if stratified else ShuffleSplit
-    parts = next(splitter(test_size=fraction, random_state=random_state).split(rows, block.y[rows]))
+    splits = splitter(test_size=fraction, random_state=random_state).split(rows, block.y[rows])
+    try:
+        parts = next(splits)
+    except ValueError as error:
+        raise ValueError(_why_no_split(block.y[rows], fraction, stratified)) from error
     training, validation = (block.subset(rows[np.sort(part)]) for part in parts)
     return training, validation
+
+
+def _why_no_split(y: Array, fraction: float, stratified: bool) -> str:
+    if stratified:
+        labels, counts = np.unique(y, return_counts=True)
+        if counts.min() < 2:
+            return (
+                "early_stopping needs at least 2 rows of each class, to train and to validate, but "
+                f"the class {labels.tolist()[counts.argmin()]!r} has only 1. Drop or merge such "
+                "classes, or set early_stopping=False."
+            )
+    needed = "a row for each class" if stratified else "a row"
+    return (
+        f"early_stopping cannot split {len(y)} rows at validation_fraction={fraction}: both parts "
+        f"need {needed}. Change validation_fraction, or set early_stopping=False."
+    )

@@ -1,5 +1,6 @@
 import os
 import signal
+from itertools import pairwise
 
 import dask
 import dask.array as da
@@ -121,3 +122,39 @@ def test_a_cluster_gives_the_same_bits_even_if_a_worker_is_killed(monkeypatch):
         assert len(rounds) > 4
         assert all(rounds[3].values())  # Both workers held partitions.
         assert victim not in client.run(os.getpid).values()
+
+
+def cut(table, *edges):
+    pieces = [table.iloc[start:stop] for start, stop in pairwise([0, *edges, len(table)])]
+    return dd.from_delayed(list(map(dask.delayed, pieces)), meta=table.iloc[:0])
+
+
+@pytest.mark.parametrize("edges", [(100, 100, 390), (0, 150, 400), (7,), (99, 100, 101, 102)])
+def test_frames_cut_at_other_rows(edges):
+    X, y = raw_table()
+    weights = np.arange(400.0)
+    lazy_y, lazy_weights = cut(pd.Series(y), *edges), cut(pd.Series(weights), 1, 2, 3)
+    model = SGDRegressor().fit(
+        cut(pd.DataFrame(X), 150, 150, 300), lazy_y, None, None, lazy_weights
+    )
+    assert_optimal(Task(X, y, weights=weights), model)
+
+
+def test_an_array_beside_a_parquet_series(tmp_path):
+    X, y = raw_table()
+    ids = pd.array(2**60 + (y > 50), "Int64")
+    table = pd.DataFrame(X, columns=list("abcdef")).assign(y=y, id=ids)
+    table.to_parquet(tmp_path / "table.parquet", row_group_size=45)
+    lazy = dd.read_parquet(tmp_path / "table.parquet", split_row_groups=True)
+    assert_optimal(Task(X, y), SGDRegressor().fit(da.from_array(X, (70, 6)), lazy["y"]))
+    assert_optimal(Task(X, y), SGDRegressor().fit(lazy[list("abcdef")], da.from_array(y, 70)))
+    model = SGDClassifier("log_loss").fit(da.from_array(X, (70, 6)), lazy["id"])
+    assert model.classes_.tolist() == [2**60, 2**60 + 1]
+
+
+def test_one_dimensional_x_is_refused_with_its_cure():
+    y = np.arange(10.0)
+    with pytest.raises(ValueError, match=r"X\[:, None\]"):
+        SGDRegressor().fit(da.from_array(y), y)
+    with pytest.raises(ValueError, match="to_frame"):
+        SGDRegressor().fit(y[:, None], y).predict(dd.from_pandas(pd.Series(y), 2))

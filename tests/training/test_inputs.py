@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import learned_state, parameters_of, raw_table
 
 from fastsgd import SGDRegressor
+from fastsgd._data.inputs import read_block, read_features
 
 generator = np.random.default_rng(0)
 X = np.column_stack([generator.integers(0, 90, (60, 2)), generator.random(60) < 0.5]).astype(float)
@@ -47,6 +48,13 @@ FORMS = {
     "arrow-backed": lambda X: pd.DataFrame(COLUMNS).astype("int64[pyarrow]"),
     "polars": lambda X: pl.DataFrame(COLUMNS).cast({"a": pl.UInt8, "c": pl.Boolean}),
     "pyarrow": lambda X: pa.table(COLUMNS),
+    "record batch": lambda X: pa.record_batch(COLUMNS),
+    "sparse frame": lambda X: pd.DataFrame(COLUMNS).astype(
+        {"a": "Sparse[float]", "b": pd.SparseDtype(int, int(X[0, 1])), "c": "Sparse[bool]"}
+    ),
+    "partly sparse frame": lambda X: pd.DataFrame(COLUMNS).astype(
+        {"a": "Int8", "c": "Sparse[int]"}
+    ),
     "duplicates": unsorted_with_duplicates,
     "integer CSR": lambda X: sp.csr_array(X.astype(int)),
     **{form: getattr(sp, f"{form}_array") for form in ("csc", "coo", "lil", "dok", "bsr")},
@@ -162,3 +170,113 @@ def test_a_read_only_memory_map_is_not_copied(tmp_path):
     tracemalloc.stop()
     assert peak < table.nbytes / 3
     assert_array_equal(model.coef_, expected.coef_)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int16", "uint16", "float16", "int32"])
+def test_types_that_float32_holds_become_float32(dtype):
+    narrow, expected = X.astype(dtype), np.float64 if dtype == "int32" else np.float32
+    tables = [narrow, narrow.view(np.memmap), pd.DataFrame(narrow)]
+    if dtype != "float16":
+        tables += [
+            sp.coo_array(narrow),
+            pl.DataFrame(narrow),
+            pd.DataFrame(narrow).convert_dtypes(),
+        ]
+        tables.append(pd.DataFrame(narrow).astype(pd.SparseDtype(dtype)))
+    for table in tables:
+        matrix = read_block(table, y, None, np.asarray, 1).X
+        assert matrix.dtype == expected
+        assert_array_equal(matrix.toarray() if sp.issparse(matrix) else matrix, narrow)
+
+
+def test_sparse_columns_stay_sparse_beside_dense_ones():
+    dummies = pd.get_dummies(np.arange(60) % 20, prefix="level", sparse=True)
+    matrix = read_features(pd.concat([pd.DataFrame(COLUMNS), dummies], axis=1))
+    assert (matrix.format, matrix.nnz) == ("csr", np.count_nonzero(X) + 60)
+    assert_array_equal(matrix.toarray(), np.c_[X, np.tile(np.eye(20), (3, 1))])
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [([np.nan] + [1.0] * 59, "missing value.*'extra'"), (["x", "y"] * 30, "'extra'.*OneHot")],
+)
+def test_a_bad_sparse_column_is_named(values, message):
+    with pytest.raises(ValueError, match=message):
+        SGDRegressor().fit(pd.DataFrame({**COLUMNS, "extra": pd.arrays.SparseArray(values)}), y)
+
+
+SECONDS = np.array([None, *range(59)], "m8[s]")
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        SECONDS,
+        list(SECONDS),
+        pd.Series(SECONDS),
+        pd.DataFrame({"wait": SECONDS}),
+        pd.Series(np.datetime64("2020-01-01") + SECONDS).dt.tz_localize("UTC"),
+        pl.Series(SECONDS.astype("m8[ms]")),
+        pa.array(SECONDS),
+    ],
+)
+def test_a_missing_time_is_refused(times):
+    with pytest.raises(ValueError, match=r"y contains NaN \(a missing value"):
+        SGDRegressor().fit(X, times)
+    with pytest.raises(ValueError, match=r"sample_weight contains NaN \(a missing value"):
+        SGDRegressor().fit(X, y, sample_weight=times)
+
+
+def test_a_missing_time_in_x_is_refused():
+    with pytest.raises(ValueError, match=r"missing value.*column 0"):
+        SGDRegressor().fit(SECONDS[:, None], y)
+
+
+def test_a_lazy_frame_is_refused_with_its_cure():
+    model = SGDRegressor().fit(X, y)
+    with pytest.raises(TypeError, match="collect"):
+        model.predict(pl.LazyFrame(COLUMNS))
+    with pytest.raises(TypeError, match="collect"):
+        model.fit(X, pl.LazyFrame({"y": y}))
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        lambda order: pd.DataFrame(X)[order],
+        lambda order: pd.DataFrame(X, columns=pd.MultiIndex.from_arrays([[*"xxy"], [*"abc"]])).iloc[
+            :, order
+        ],
+        lambda order: pa.record_batch(COLUMNS).select(order),
+        lambda order: pa.table(COLUMNS).select(order),
+        lambda order: pl.DataFrame(COLUMNS)[:, order],
+    ],
+)
+def test_reordered_columns_are_refused_whatever_their_names(table):
+    model = SGDRegressor().fit(table([0, 1, 2]), y)
+    assert model.score(table([0, 1, 2]), y) > 0.99
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(table([0, 2, 1]))
+    with pytest.raises(ValueError, match="same order"):
+        model.fit_stream(lambda: [(table([0, 1, 2]), y), (table([0, 2, 1]), y)])
+    assert model.fit(table([0, 2, 1]), y).score(table([0, 2, 1]), y) > 0.99
+
+
+def test_other_column_numbers_warn_and_reordered_targets_are_refused():
+    targets = pd.DataFrame({"up": y, "down": -y})
+    model = SGDRegressor().fit(pd.DataFrame(X), targets)
+    with pytest.warns(UserWarning, match="column 1 where it had 0"):
+        model.predict(pd.DataFrame(X, columns=[1, 2, 3]))
+    with pytest.raises(ValueError, match="y has the column down"):
+        model.partial_fit(pd.DataFrame(X), targets[["down", "up"]])
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_index_in_another_order_warns():
+    frame, targets = pd.DataFrame(COLUMNS), pd.Series(y)
+    with pytest.warns(UserWarning, match=r"y\.loc\[X\.index\]"):
+        SGDRegressor().fit(frame, targets.sort_values())
+    with pytest.warns(UserWarning, match="sample_weight has the index of y"):
+        SGDRegressor().fit(X, targets, sample_weight=targets.abs()[::-1])
+    SGDRegressor().fit(frame[::-1], targets[::-1])
+    SGDRegressor().fit(frame[5:], pd.Series(y[5:]))

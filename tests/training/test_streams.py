@@ -78,3 +78,54 @@ def test_faulty_sources_raise_and_leave_the_model():
         with pytest.raises((ValueError, TypeError, OSError), match=message):
             model.fit_stream(source)
         assert learned_state(model) == before
+
+
+def with_entry(array, value):
+    array = array.copy()
+    array[(123, 0)[: array.ndim]] = value
+    return array
+
+
+CHANGES = {
+    "an entry of the smallest column": lambda X, y: (with_entry(X, 0), y),
+    "a target": lambda X, y: (X, with_entry(y, 50)),
+    "the pairing": lambda X, y: (X, y[::-1]),
+    "the pairing of one column": lambda X, y: (np.c_[X[::-1, 0], X[:, 1:]], y),
+    "a weight": lambda X, y: (X, y, with_entry(np.ones(len(y)), 0)),
+}
+
+
+def changing(first, later):
+    passes = iter([first])
+    return lambda: chunks(*next(passes, later), size=100)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("layout", [np.float32, sp.csr_array])
+def test_a_source_that_changes_is_refused(change, layout):
+    X, y = raw_table()
+    later, *rest = CHANGES[change](X, y)
+    with pytest.raises(ValueError, match=r"other values.*partial_fit"):
+        SGDRegressor().fit_stream(changing((layout(X), y), (layout(later), *rest)))
+
+
+def test_a_later_nan_or_a_new_label_is_refused():
+    X, y = raw_table()
+    with pytest.raises(ValueError, match=r"NaN.*column 0"):
+        SGDRegressor().fit_stream(changing((X, y), (with_entry(X, np.nan), y)))
+    labels, model = np.resize(["a", "b", "c"], len(y)), SGDClassifier(class_weight="balanced")
+    with pytest.raises(ValueError, match="other values"):
+        model.fit_stream(changing((X, labels), (X, with_entry(labels, "z"))))
+
+
+def test_a_source_may_reorder_recut_and_round_its_rows():
+    X, y = raw_table()
+    weights, generator = np.arange(len(y)) % 3.0, np.random.default_rng(0)
+
+    def source():
+        order = generator.permutation(len(y))
+        rounded = X * (1 + 1e-7 * generator.normal(size=X.shape))
+        table = rounded[order] if generator.random() < 0.5 else sp.csr_array(rounded[order])
+        return chunks(table, y[order], weights[order], size=generator.integers(1, 60))
+
+    assert_optimal(Task(X, y, weights=weights), SGDRegressor(random_state=0).fit_stream(source))
