@@ -16,10 +16,11 @@ from fastsgd._data.inputs import is_dask, read_block
 from fastsgd._data.sources import MemorySource
 from fastsgd._solvers.scheduled import ScheduledOptions
 from fastsgd._training.settings import CONSTRAINTS, Settings, check_parameter, draw_seed
-from fastsgd.kernels._descent import Rule
-from fastsgd.kernels._epochs import Progress, run_epoch
-from fastsgd.kernels._matrices import as_matrix, entries_per_row
-from fastsgd.losses import Loss, get_loss
+from fastsgd.kernels._epochs import run_epoch, summed_loss
+from fastsgd.kernels._matrices import entries_per_row
+from fastsgd.kernels._progress import Progress
+from fastsgd.kernels._slopes import row_loss
+from fastsgd.losses import get_loss
 
 __all__ = ["RangeTestResult", "lr_range_test"]
 
@@ -135,8 +136,6 @@ class _Bench:
         settings = Settings.of(estimator, seed)
         assert isinstance(settings.options, ScheduledOptions)
         self._problem, options = settings.problem, settings.options
-        # The perceptron loss is least for the zero model, so it cannot rank rates.
-        self._judge = get_loss("hinge") if estimator.loss == "perceptron" else self._problem.loss
         self._generator, self._shuffle = np.random.default_rng(seed), options.shuffle
 
         block = read_block(X, y, sample_weight, estimator._read_targets, 1)
@@ -144,24 +143,24 @@ class _Bench:
             raise ValueError("Sample weights must contain at least one non-zero number.")
         targets = estimator._learn_targets(MemorySource(block))
         loss = self._problem.loss
-        self._outputs = [targets.select(block, k, loss) for k in range(targets.n_outputs)]
-        self.n_rows, weights = len(block.y), self._outputs[0].weights
-        if self._outputs[0].is_weightless:
+        self._block = block = targets.encode(block, loss)
+        self.n_rows, weights = len(block.y), block.weights
+        if block.is_weightless:
             raise ValueError("class_weight leaves no row with a positive weight. Raise it.")
 
         size = self.n_rows if options.full_batch else min(options.rule.batch_size, self.n_rows)
-        self._rule = options.rule._replace(
-            batch_size=size,
-            average_from=(options.average_after - 1) // size if options.average_after else -1,
-            weight_scale=1 / weights.mean() if len(weights) else 1.0,
-        )
+        self._rule = options.rule_for(size, 1 / weights.mean() if len(weights) else 1.0)
         self.stage_rows = min(max(_STAGE_ROWS // size, 1) * size, self.n_rows)
         ample = min(int(_AMPLE_ENTRIES / max(entries_per_row(block.X), 1)), _AMPLE_ROWS)
         self.budget = max(ample, _THIN_ROWS) if self.n_rows < _LARGE_TABLE else _THIN_ROWS
         self.epoch_rows = min(max(self.budget // size, _FEWEST_BATCHES) * size, self.n_rows)
         self._find_heavy_rows(block, weights)
         self._scored = self._fix_rows(weights)
-        self.start = [Progress(np.zeros(block.X.shape[1] + 1))] * len(self._outputs)
+        zeros = np.zeros((targets.n_outputs, block.X.shape[1] + 1))
+        self.start = Progress(zeros if targets.n_outputs > 1 else zeros[0])
+        self._loss = row_loss(loss, self.start.model.shape, block.y)
+        # The perceptron loss is least for the zero model, so it cannot rank rates.
+        self._judge = get_loss("hinge").compiled if estimator.loss == "perceptron" else self._loss
         self.first_score = self.score(self.start)
         if not math.isfinite(self.first_score):
             raise ValueError("The loss of the zero model is not finite. Scale y down.")
@@ -180,7 +179,7 @@ class _Bench:
             heavy = heavy[np.argpartition(sizes[heavy], -count)[-count:]]
         self._heavy = heavy
 
-    def _fix_rows(self, weights: Array) -> list[Block]:
+    def _fix_rows(self, weights: Array) -> Block:
         """Copy the rows to score, weighted so that they stand for the whole table."""
         pool = np.flatnonzero(weights) if len(weights) else None
         n_pool = self.n_rows if pool is None else len(pool)
@@ -190,8 +189,7 @@ class _Bench:
         shares = np.repeat([stands_for, 1.0], [len(rows), len(self._heavy)])
         rows = np.concatenate([rows, self._heavy])
         shares = shares * weights[rows] if len(weights) else shares
-        X, shares = as_matrix(self._outputs[0].X[rows]), shares / shares.sum()
-        return [replace(block, X=X, y=block.y[rows], weights=shares) for block in self._outputs]
+        return replace(self._block.subset(rows), weights=shares / shares.sum())
 
     def draw(self, count: int) -> Array:
         """Return random rows."""
@@ -204,35 +202,25 @@ class _Bench:
             rows[self._generator.choice(len(rows), len(self._heavy), replace=False)] = self._heavy
         return rows if self._shuffle else np.sort(rows)
 
-    def train(self, runs: Sequence[Progress], rows: Array, rate: float) -> list[Progress]:
-        loss, rule = self._problem.loss, self._rule
-        pairs = zip(self._outputs, runs, strict=True)
-        return [_visit(block, run, loss, rule, rows, rate)[0] for block, run in pairs]
+    def train(self, run: Progress, rows: Array, rate: float) -> Progress:
+        data = self._block.X, self._block.y, self._block.weights
+        visit = lambda start, stop: rows[start:stop], len(rows), lambda *_: np.array([rate])
+        return run_epoch(*data, run, self._loss, self._rule, *visit, 1)[0]
 
     def fit(self, orders: Sequence[Array], rate: float) -> float:
         """Return the objective after an epoch in each order, from zero."""
-        runs = self.start
+        run = self.start
         for rows in orders:
-            runs = self.train(runs, rows, rate)
-        return self.score(runs)
+            run = self.train(run, rows, rate)
+        return self.score(run)
 
-    def score(self, runs: Sequence[Progress]) -> float:
+    def score(self, run: Progress) -> float:
         """Return the objective, summed over the outputs; infinity after a blow-up."""
-        total, rows = 0.0, np.arange(len(self._scored[0].y))
-        for block, run in zip(self._scored, runs, strict=True):
-            model = run.model if run.average is None else run.average
-            total += _visit(block, Progress(model), self._judge, Rule(), rows, 0.0)[1]
-            total += self._problem.penalty.of_model(model)
+        block, model = self._scored, run.model if run.average is None else run.average
+        rows = np.arange(len(block.y))
+        total = summed_loss(block.X, block.y, block.weights, model, self._judge, rows)
+        total += self._problem.penalty.of_model(model)
         return total if math.isfinite(total) else math.inf
-
-
-def _visit(
-    block: Block, run: Progress, loss: Loss, rule: Rule, rows: Array, rate: float
-) -> tuple[Progress, float, float]:
-    data, rates = (block.X, block.y, block.weights), np.array([rate])
-    return run_epoch(
-        *data, run, loss.compiled, rule, lambda a, b: rows[a:b], len(rows), lambda *_: rates, 1
-    )
 
 
 def _sweep(bench: _Bench) -> tuple[Array, Array, float]:
@@ -245,10 +233,10 @@ def _sweep(bench: _Bench) -> tuple[Array, Array, float]:
             break
         rate /= 10
 
-    runs, rates, losses = bench.start, [rate / _RISE], [first]
+    run, rates, losses = bench.start, [rate / _RISE], [first]
     for _ in range(_MAX_STAGES):
-        runs = bench.train(runs, bench.draw(bench.stage_rows), rate)
-        loss = bench.score(runs)
+        run = bench.train(run, bench.draw(bench.stage_rows), rate)
+        loss = bench.score(run)
         if loss < math.inf:
             rates.append(rate)
             losses.append(loss)

@@ -35,7 +35,8 @@ def run_epoch(
     are averaged after each slice. Nothing is shared, so the result is repeatable.
     """
     size, first_step = rule.batch_size, progress.steps
-    share = max(1, rows_per_call(X.shape[1], entries_per_row(X)) // size)
+    n_outputs = len(np.atleast_2d(progress.model))
+    share = max(1, rows_per_call(X.shape[1] * n_outputs, entries_per_row(X) * n_outputs) // size)
 
     def run(span: tuple[int, int]) -> tuple[Progress, Any, float]:
         order = rows(span[0] * size, min(span[1] * size, n_rows))
@@ -52,3 +53,11 @@ def run_epoch(
         if not np.isfinite(loss_sum).all():
             break
     return progress, loss_sum, weight_sum
+
+
+def summed_loss(
+    X: Matrix, y: Array, weights: Array, model: Array, loss: RowLoss, rows: Array
+) -> float:
+    """Return the weighted loss of some rows. At a rate of zero, an epoch only reads it."""
+    visit = lambda start, stop: rows[start:stop], len(rows), lambda *_: np.zeros(1)
+    return float(np.sum(run_epoch(X, y, weights, Progress(model), loss, Rule(), *visit, 1)[1]))

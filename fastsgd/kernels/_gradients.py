@@ -6,7 +6,7 @@ import numpy as np
 
 from fastsgd._compilation import Array
 from fastsgd.kernels._dispatch import by_class
-from fastsgd.kernels._models import Model, add_outer, multiply, n_outputs, output_of
+from fastsgd.kernels._models import Model, add_outer, multiply, n_outputs, start_of
 from fastsgd.kernels._quads import QUAD, add_quad, dot_quad, quad_at
 from fastsgd.kernels._rows import Rows, row_at
 from fastsgd.kernels._slopes import Data, RowLoss, differentiate, prefetch_targets
@@ -109,7 +109,7 @@ def _accumulate_sum(
     for first in range(start, stop, QUAD):
         rows, upcoming = quad_at(order, first), quad_at(order, first + max(ahead, QUAD))
         for k in range(n_outputs(model)):
-            products = dot_quad(X, rows, output_of(model, model.values, k), None, upcoming)
+            products = dot_quad(X, rows, model.values[start_of(model, k) :], None, upcoming)
             slopes[0, k], slopes[1, k], slopes[2, k], slopes[3, k] = products
         for i in range(QUAD):
             prefetch_targets(data, upcoming[i])
@@ -120,7 +120,7 @@ def _accumulate_sum(
                     slopes[i, k] = 0.0
         for k in range(n_outputs(model)):
             four = slopes[0, k], slopes[1, k], slopes[2, k], slopes[3, k]
-            add_quad(X, rows, four, output_of(model, total, k), None, upcoming)
+            add_quad(X, rows, four, total[start_of(model, k) :], None, upcoming)
             total[np.uint64(model.size + k)] += four[0] + four[1] + four[2] + four[3]
 
 

@@ -87,7 +87,7 @@ def _multiply_one(model: OneOutput, X: Rows, row: int, upcoming: int, products: 
 
 def _multiply_by_output(model: ByOutput, X: Rows, row: int, upcoming: int, products: Array) -> None:
     for k in range(model.n_outputs):
-        products[k] = dot(X, row, output_of(model, model.values, k), None, upcoming)
+        products[k] = dot(X, row, model.values[k * model.stride :], None, upcoming)
 
 
 def _multiply_by_column(model: ByColumn, X: Rows, row: int, upcoming: int, products: Array) -> None:
@@ -114,7 +114,7 @@ def _add_by_output(
 ) -> None:
     for k in range(model.n_outputs):
         if slopes[k] != 0:
-            add_row(X, row, slopes[k] * factor, output_of(model, vector, k), None, upcoming)
+            add_row(X, row, slopes[k] * factor, vector[k * model.stride :], None, upcoming)
 
 
 def _add_by_column(
@@ -135,13 +135,8 @@ n_outputs = by_class(
         ByColumn: lambda model: model.n_outputs,
     }
 )
-# The part of a vector that starts with the coefficients of output k.
-output_of = by_class(
-    {
-        OneOutput: lambda model, vector, k: vector,
-        ByOutput: lambda model, vector, k: vector[k * model.stride :],
-    }
-)
+# Where the coefficients of output k begin.
+start_of = by_class({OneOutput: lambda model, k: 0, ByOutput: lambda model, k: k * model.stride})
 # products[k] = x . coefficients of output k
 multiply = by_class(
     {OneOutput: _multiply_one, ByOutput: _multiply_by_output, ByColumn: _multiply_by_column}

@@ -1,13 +1,15 @@
 """What textbook SGD carries from one kernel call to the next."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Self
 
 import numpy as np
 
 from fastsgd._compilation import Array
+
+_ARRAYS = "model", "paid", "moments", "average"
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,23 @@ class Progress:
     def restored(cls, saved: dict[str, Any]) -> Self:
         keys = "model", "steps", "paid", "moments", "average", "n_averaged"
         return cls(*(saved[key] for key in keys))
+
+    @classmethod
+    def stacked(cls, outputs: Sequence[Self]) -> Self:
+        """Join the progress of single outputs that have made the same steps."""
+        parts = {name: [getattr(output, name) for output in outputs] for name in _ARRAYS}
+        arrays: dict[str, Any] = {
+            name: np.stack(part, axis=-2) for name, part in parts.items() if part[0] is not None
+        }
+        return replace(outputs[0], **arrays)
+
+    def split(self) -> list[Self]:
+        """Return the progress of each output."""
+        arrays = {name: getattr(self, name) for name in _ARRAYS if getattr(self, name) is not None}
+        return [
+            replace(self, **{name: array[..., k, :] for name, array in arrays.items()})
+            for k in range(len(self.model))
+        ]
 
     def merged_with(self, branches: Sequence[Self], shares: Sequence[float]) -> "Progress":
         """Average runs that each started from here on rows of their own (local SGD)."""

@@ -13,7 +13,7 @@ from fastsgd.kernels._lanes import prefetch
 from fastsgd.kernels._loss_calls import loss_terms
 from fastsgd.kernels._models import Model, n_outputs
 from fastsgd.kernels._rows import Rows, squared_norm
-from fastsgd.losses import CompiledLoss
+from fastsgd.losses import CompiledLoss, Loss
 
 # X, y, the sample weights (empty if all are one), and a factor on those. For several
 # outputs y has a column each, or holds integers: the number of each row's class.
@@ -34,6 +34,15 @@ class PassiveAggressive(NamedTuple):
 
 
 RowLoss: TypeAlias = CompiledLoss | Softmax | PassiveAggressive
+
+
+def row_loss(loss: Loss, model_shape: tuple[int, ...], y: Array) -> RowLoss:
+    """Return a loss as the loop takes it. A multinomial of one margin is the log loss."""
+    if not loss.is_multiclass or len(model_shape) == 1:
+        return loss.compiled
+    if y.max(initial=0) >= model_shape[0]:  # The loop uses it as an index.
+        raise ValueError("y holds a new label. A source must give the same rows in every pass.")
+    return Softmax(model_shape[0])
 
 
 @helper
