@@ -55,9 +55,9 @@ def test_multinomial_follows_the_reference(layout, size, optimizer, l1, average,
 
 def test_multinomial_reaches_logistic_regression():
     exact = LogisticRegression(C=1 / (0.05 * len(X)), tol=1e-10).fit(X, LABELS)
-    ours = SGDClassifier("multinomial", alpha=0.05, learning_rate="adaptive", eta0=0.1)
-    ours.set_params(random_state=0).fit(X, LABELS)
-    assert_allclose(ours.predict_proba(X), exact.predict_proba(X), atol=0.01)
+    descent = IN_ORDER | {"eta0": 1.0, "batch_size": None, "max_iter": 400}
+    ours = SGDClassifier("multinomial", alpha=0.05, **descent).fit(X, LABELS)
+    assert_allclose(ours.predict_proba(X), exact.predict_proba(X), atol=1e-6)
 
 
 def test_multinomial_of_two_classes_is_the_log_loss():
