@@ -7,14 +7,20 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 from numpy.typing import NDArray
-from scipy.special import expit, xlogy
+from scipy.special import expit, log_softmax, softmax, xlogy
 
 Array = NDArray[Any]
+
+CLASSIFICATION = "hinge", "log_loss", "squared_hinge", "modified_huber", "multinomial"
+LOG_LINK = "poisson", "gamma", "tweedie"
 
 
 @dataclass(frozen=True)
 class Task:
-    """A table and an objective. Targets of the classification losses are -1 and 1."""
+    """A table and an objective. Targets of the classification losses are -1 and 1.
+
+    For "multinomial", y has such a column for each class. Only `losses` and `slopes_of` take that.
+    """
 
     X: Any
     y: Array
@@ -53,6 +59,7 @@ class Task:
                 y * z < -1, -4 * y * z, np.maximum(1 - y * z, 0) ** 2
             ),
             "log_loss": lambda: np.logaddexp(0, -y * z),
+            "multinomial": lambda: np.where(y > 0, -log_softmax(z, axis=1), 0),
             "poisson": lambda: xlogy(y, y) - y * z - y + np.exp(z),
             "gamma": lambda: z - np.log(y) + y * np.exp(-z) - 1,
             "tweedie": lambda: (
@@ -100,7 +107,7 @@ class Task:
         return coef, solution[-1] * self.fit_intercept - mean @ coef
 
 
-def _ramps(task: Task) -> list[tuple[Any, Any, float, float, float]]:
+def ramps_of(task: Task) -> list[tuple[Any, Any, float, float, float]]:
     """Write a loss as a sum of max(u * (a * z - b) - c * u^2 / 2) over low <= u <= high."""
     y, e, q = task.y, task.epsilon, task.quantile
     far = 100 * len(y) * (np.abs(y).max() + 1)  # A bound on the slope that is never reached.
@@ -116,6 +123,19 @@ def _ramps(task: Task) -> list[tuple[Any, Any, float, float, float]]:
     }.get(task.loss, [])
 
 
+def slopes_of(task: Task, z: Array, kink_width: Any = 1e-15) -> Array:
+    """Return the derivative of each loss, with a kink rounded off over this width around it."""
+    if task.loss == "multinomial":
+        return softmax(z, axis=1) - (task.y > 0)
+    if not (ramps := ramps_of(task)):
+        return _smooth_derivatives(task, z)[0]
+    return sum(
+        a
+        * np.clip((a * z - b) / c if c else (low + high) / 2 + (a * z - b) / kink_width, low, high)
+        for a, b, c, low, high in ramps
+    )
+
+
 def _smooth_derivatives(task: Task, z: Array) -> tuple[Array, Array]:
     if task.loss == "squared_error":
         return z - task.y, np.ones(len(z))
@@ -129,7 +149,7 @@ def _smooth_derivatives(task: Task, z: Array) -> tuple[Array, Array]:
 def _interior_point(task: Task, design: Array, unit: Array) -> Array:
     """Primal-dual Newton steps on the ramps and the L1 term, plain Newton steps on the rest."""
     n, d = design.shape
-    shares, ramps = task.shares, _ramps(task)
+    shares, ramps = task.shares, ramps_of(task)
     parts = [
         (design * np.reshape(a, (-1, 1)), *(np.broadcast_to(v, n) for v in rest), shares)
         for a, *rest in ramps
@@ -144,7 +164,7 @@ def _interior_point(task: Task, design: Array, unit: Array) -> Array:
         return shares @ task.losses(design @ theta) + task.penalty(unit * theta)
 
     theta = np.zeros(d)
-    if task.fit_intercept and task.loss in ("poisson", "gamma", "tweedie"):
+    if task.fit_intercept and task.loss in LOG_LINK:
         theta[-1] = np.log(shares @ task.y)
     best = theta
     below, above = (high - low) / 2, (high - low) / 2  # The distances of u from its two bounds.

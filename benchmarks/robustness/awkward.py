@@ -1,21 +1,13 @@
-"""Default fits of generated awkward problems, each judged against an exact solver."""
+"""Small seeded problems with every awkward trait, for the interior-point solver to judge."""
 
-import warnings
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
-from sklearn.exceptions import ConvergenceWarning
 
-from fastsgd import SGDClassifier, SGDRegressor
+from ..oracles import LOG_LINK, Array, Task
 
-from .oracles import Array, Task
-from .support.sizes import rows
-
-N_PROBLEMS = rows(2000)
 _CLASSIFICATION = ("hinge", "log_loss", "squared_hinge", "modified_huber")
-_LOG_LINK = ("poisson", "gamma", "tweedie")
 _PLAIN = (
     "huber",
     "quantile",
@@ -23,7 +15,7 @@ _PLAIN = (
     "epsilon_insensitive",
     "squared_epsilon_insensitive",
 )
-_LOSSES = ("squared_error",) * 6 + _PLAIN + _LOG_LINK + _CLASSIFICATION
+_LOSSES = ("squared_error",) * 6 + _PLAIN + LOG_LINK + _CLASSIFICATION
 
 
 def awkward_task(seed: int) -> Task:
@@ -72,56 +64,10 @@ def _targets(generator: np.random.Generator, signal: Array, loss: str) -> Array:
     if loss in _CLASSIFICATION:
         labels = np.where(signal + noise > generator.normal() / 2, 1.0, -1.0)
         return np.concatenate([[1.0, -1.0], labels[2:]])
-    if loss in _LOG_LINK:
+    if loss in LOG_LINK:
         means = np.exp(np.clip(signal + noise / 3, -5, 5) + generator.uniform(-1, 8))
         counts = generator.poisson(means) + (np.arange(n) == 0)
         return means * generator.gamma(4, 1 / 4, n) if loss == "gamma" else counts.astype(float)
     offset = generator.choice([0, 10, 1e4])
     least = 0 if loss.endswith("insensitive") else -8  # Within epsilon there is nothing to fit.
     return (signal + noise + offset) * 10 ** generator.uniform(least, 8)
-
-
-def estimator_for(task: Task, **parameters: Any) -> Any:
-    """Return an estimator with the task's objective, and otherwise the defaults."""
-    alpha = task.l1 + task.l2
-    parameters |= {"penalty": "elasticnet", "alpha": alpha, "l1_ratio": task.l1 / (alpha or 1)}
-    parameters |= {"fit_intercept": task.fit_intercept, "epsilon": task.epsilon}
-    if task.loss in _CLASSIFICATION:
-        return SGDClassifier(task.loss, **parameters)
-    return SGDRegressor(task.loss, quantile=task.quantile, power=task.power, **parameters)
-
-
-class Outcome(NamedTuple):
-    warned: bool
-    at_rounding: bool  # The gap is over 1% of the optimum, yet no more than float64 rounding.
-    excess: float  # zero if at_rounding
-
-
-def attempt(seed: int) -> Outcome:
-    task = awkward_task(seed)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ConvergenceWarning)
-        model = estimator_for(task, random_state=seed).fit(
-            task.X, task.y, sample_weight=task.weights
-        )
-    gap = task.objective(model.coef_, model.intercept_) - task.optimum
-    at_rounding = task.optimum / 100 <= gap <= task.rounding(model)
-    return Outcome(bool(caught), at_rounding, 0.0 if at_rounding else task.excess(model))
-
-
-class Robustness:
-    """A crash fails the benchmark."""
-
-    timeout = 1800
-
-    def setup_cache(self) -> list[Outcome]:
-        return [attempt(seed) for seed in range(N_PROBLEMS)]
-
-    def track_share_converged_without_warning(self, outcomes: list[Outcome]) -> float:
-        return float(np.mean([not outcome.warned for outcome in outcomes]))
-
-    def track_worst_silent_excess(self, outcomes: list[Outcome]) -> float:
-        return float(np.max([outcome.excess for outcome in outcomes if not outcome.warned]))
-
-    def track_problems_at_rounding(self, outcomes: list[Outcome]) -> int:
-        return sum(outcome.at_rounding for outcome in outcomes)
