@@ -1,6 +1,7 @@
 """The progress bar, and scikit-learn's callbacks."""
 
 from importlib.util import find_spec
+from inspect import signature
 
 import numpy as np
 import pytest
@@ -99,9 +100,13 @@ def test_a_callback_that_takes_no_weights_works_in_a_weighted_fit(routing):
 def test_weights_are_routed_to_a_callback_that_requests_them():
     weights = np.linspace(0, 2, 200)
     with sklearn.config_context(enable_metadata_routing=True):
-        monitor = ScoringMonitor(scoring=get_scorer("r2").set_score_request(sample_weight=True))
+        scorer = get_scorer("r2").set_score_request(sample_weight=True)
+        is_new = "scoring_train" in signature(ScoringMonitor).parameters  # scikit-learn 1.10
+        monitor = ScoringMonitor(**{"scoring_train" if is_new else "scoring": scorer})
         model = regressor().set_callbacks(monitor).fit(X, y, sample_weight=weights)
-    scores = [row["score"] for row in monitor.get_logs().data]
+    scores = [
+        row["score"] for row in getattr(monitor.get_logs(), "train_scores" if is_new else "data")
+    ]
     assert max(scores) == pytest.approx(model.score(X, y, weights), 1e-12)
 
 

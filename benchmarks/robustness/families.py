@@ -21,6 +21,7 @@ _REGRESSION = (
     "squared_epsilon_insensitive",
 )
 LOSSES = (*_REGRESSION, *CLASSIFICATION, "hinge", "log_loss", "multinomial")
+_SMOOTH = "squared_error", "log_loss", *LOG_LINK
 _DRAWS = 30
 
 
@@ -157,7 +158,9 @@ def generated_problem(seed: int, size: float = 1.0, smallest: bool = False) -> P
     `size` is a factor on the rows and the columns. `smallest` takes the low end of their ranges.
     """
     family = family_of(seed)
-    loss = LOSSES[seed // len(FAMILIES) % len(LOSSES)]
+    cycle, turn = divmod(seed // len(FAMILIES), len(LOSSES))
+    # SVRG takes only smooth losses, so tall tables have them in three cycles of four.
+    loss = _SMOOTH[turn % len(_SMOOTH)] if family == "tall" and cycle % 4 else LOSSES[turn]
     for attempt in range(_DRAWS):
         draw = Draw(np.random.default_rng([seed, attempt]), size, smallest)
         table = FAMILIES[family](draw)

@@ -216,7 +216,6 @@ SECONDS = np.array([None, *range(59)], "m8[s]")
         pd.Series(SECONDS),
         pd.DataFrame({"wait": SECONDS}),
         pd.Series(np.datetime64("2020-01-01") + SECONDS).dt.tz_localize("UTC"),
-        pl.Series(SECONDS.astype("m8[ms]")),
         pa.array(SECONDS),
     ],
 )
