@@ -10,13 +10,13 @@ import numpy as np
 from fastsgd._data.blocks import Block
 from fastsgd._data.sources import Source
 from fastsgd._solvers.plateau import Pace
+from fastsgd.kernels._block_momentum import threads_that_pay
 from fastsgd.kernels._descent import Rule
 from fastsgd.kernels._epochs import Span, run_epoch
 from fastsgd.kernels._matrices import as_contiguous, entries_per_row
 from fastsgd.kernels._progress import Progress
 from fastsgd.kernels._shuffle import Shuffle
 from fastsgd.kernels._slopes import row_loss
-from fastsgd.kernels._threads import useful_threads
 from fastsgd.losses import Loss
 
 
@@ -121,9 +121,9 @@ def _descend_block(
     rows: Any = np.arange
     if seeds is not None and rule.batch_size < n_rows:
         rows = Shuffle(n_rows, n_features, block.generator(*seeds)).rows
-    n_threads = useful_threads(n_rows * entries_per_row(block.X), block.n_threads)
+    n_threads = threads_that_pay(n_rows * entries_per_row(block.X), n_features, block.n_threads)
     data, compiled = (block.X, block.y, block.weights), row_loss(loss, model_shape, block.y)
     progress, loss_sum, weight_sum = run_epoch(
-        *data, sweep.progress, compiled, rule, rows, n_rows, rates, n_threads
+        *data, sweep.progress, compiled, rule, rows, n_rows, rates, n_threads, "momentum"
     )
     return _Sweep(progress, sweep.loss + loss_sum, sweep.weight + weight_sum)

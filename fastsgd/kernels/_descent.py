@@ -13,7 +13,7 @@ from fastsgd.kernels._slopes import Data, RowLoss
 from fastsgd.kernels._truncation import Lasso, catch_up_all, catch_up_batch, truncate
 
 # The scale is folded into the weights before it can cost the running average its precision.
-_SMALLEST_SCALE = 1e-4
+SMALLEST_SCALE = 1e-4
 # Stands for zero where eta * l2 >= 1: far below rounding, yet safe to divide by.
 _FULL_SHRINK = 2.0**-100
 
@@ -44,19 +44,21 @@ def descend(
     lasso: Lasso | None,
     moments: Moments | None,
     average: Average | None,
-) -> None:
+    scale: float,
+) -> tuple[float, bool]:
     """One update per batch: w <- (1 - eta * l2) * w - eta * mean(s * loss'(y, x . w + b) * x).
 
-    Inside the loop w is ``scale`` times what ``model`` holds, so that the L2 penalty
-    costs one multiplication (Bottou, 2012). State that is None compiles away.
+    w is ``scale`` times what ``model`` holds, so that the L2 penalty costs one
+    multiplication (Bottou, 2012). State that is None compiles away. Returns the
+    new scale, and whether a flush has rewritten the columns that no row touched.
     """
-    X, scale = data[0], 1.0
+    X, flushed = data[0], False
     n_steps, ahead = -(-len(order) // rule.batch_size), lookahead(X)
     for step in range(n_steps):
         batch, eta = batch_at(gradient, order, step, ahead), rates[step if len(rates) > 1 else 0]
         mean, shrink = 1 / (batch.stop - batch.start), max(1 - eta * rule.l2, _FULL_SHRINK)
-        if scale * shrink < _SMALLEST_SCALE:
-            scale = _flush(X, step, model, scale, lasso, average)
+        if scale * shrink < SMALLEST_SCALE:
+            scale, flushed = _flush(X, step, model, scale, lasso, average), True
         if lasso is not None:
             n_listed = catch_up_batch(lasso, X, batch, step, model, average)
         accumulate_gradient(gradient, data, batch, loss, eta, model, scale)
@@ -77,7 +79,9 @@ def descend(
 
         if average is not None:
             count_iterate(average, step, model, scale)
-    _flush(X, n_steps, model, scale, lasso, average)
+    if lasso is None and average is None:
+        return scale, flushed
+    return _flush(X, n_steps, model, scale, lasso, average), True
 
 
 @helper

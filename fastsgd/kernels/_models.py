@@ -4,13 +4,14 @@ The first ``size`` values are coefficients, and an intercept for each output fol
 Gradients, moments and averages lie the same way, so update rules need not know the order.
 """
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from fastsgd._compilation import Array
 from fastsgd.kernels._dispatch import by_class
 from fastsgd.kernels._lanes import WIDTH, load, padded_zeros, splat, store
+from fastsgd.kernels._matrices import Matrix
 from fastsgd.kernels._rows import Rows, add_row, dot, prefetch_stored, stored
 
 
@@ -48,6 +49,10 @@ class Packing:
         self.stride = self._n_features if sparse else -(-self._n_features // WIDTH) * WIDTH
         self.size = self.n_outputs * self.stride
 
+    @classmethod
+    def of(cls, X: Matrix, model: Array) -> Self:
+        return cls(model.shape, sparse=not isinstance(X, np.ndarray))
+
     def zeros(self, count: int) -> Array:
         """Return vectors with room for whole lanes at any coefficient."""
         return padded_zeros(count, self.size + self.n_outputs + WIDTH)
@@ -67,8 +72,7 @@ class Packing:
         parts = self._coefficients(vector), used[self.size :, None]
         return np.concatenate(parts, axis=1).reshape(self._shape)
 
-    def model(self, array: Array) -> Model:
-        values = self.pack(array)
+    def model(self, values: Array) -> Model:
         if self.n_outputs == 1:
             return OneOutput(values, self.size)
         if self.sparse:

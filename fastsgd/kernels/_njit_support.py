@@ -104,11 +104,12 @@ def _epoch(
     summed = Summed(slopes, seen, rule.batch_size, np.zeros(size + 1))
     if l1 > 0:
         ledger, columns = np.zeros((n_updates + 1, LEDGER_WIDTH)), np.zeros(d, np.int64)
-        _descend(*given, summed, Lasso(np.zeros(d), ledger, columns.copy(), columns), None, None)
+        lasso = Lasso(np.zeros(d), ledger, columns.copy(), columns)
+        scale, _ = _descend(*given, summed, lasso, None, None, 1.0)
     elif batch_size > 1:
-        _descend(*given, summed, None, None, None)
+        scale, _ = _descend(*given, summed, None, None, None, 1.0)
     else:
-        _descend(*given, OneRow(slopes, seen), None, None, None)
+        scale, _ = _descend(*given, OneRow(slopes, seen), None, None, None, 1.0)
 
     weight_sum, loss_sum = seen[0], seen[1]
     if not (np.isfinite(loss_sum) and all_finite(model)):
@@ -116,7 +117,7 @@ def _epoch(
             raise ValueError("X or y contains NaN or infinity. Drop or correct those rows.")
         raise DivergenceError(DIVERGED)
     for j in range(d):
-        coef[j] = model[j]
+        coef[j] = scale * model[j]
     intercept[0] = model[size]
     return loss_sum / weight_sum if weight_sum else 0.0
 

@@ -22,6 +22,8 @@ class Progress:
     moments: Array | None = None
     average: Array | None = None
     n_averaged: int = 0
+    # Where threads go on from, and what is due to them. It is not saved: a fit ends without it.
+    block_momentum: tuple[Array, Array] | None = None
 
     def saved(self) -> dict[str, Any]:
         """Return plain data for a pickle. Its keys are part of the format."""
@@ -46,18 +48,27 @@ class Progress:
         arrays: dict[str, Any] = {
             name: np.stack(part, axis=-2) for name, part in parts.items() if part[0] is not None
         }
+        pairs: list[Any] = [output.block_momentum for output in outputs]
+        arrays["block_momentum"] = tuple(np.stack(pairs, axis=1)) if all(pairs) else None
         return replace(outputs[0], **arrays)
 
     def split(self) -> list[Self]:
         """Return the progress of each output."""
-        arrays = {name: getattr(self, name) for name in _ARRAYS if getattr(self, name) is not None}
-        return [
-            replace(self, **{name: array[..., k, :] for name, array in arrays.items()})
-            for k in range(len(self.model))
-        ]
+        return [self._of_output(k) for k in range(len(self.model))]
 
-    def merged_with(self, branches: Sequence[Self], shares: Sequence[float]) -> "Progress":
-        """Average runs that each started from here on rows of their own (local SGD)."""
+    def _of_output(self, k: int) -> Self:
+        arrays = {name: getattr(self, name) for name in _ARRAYS if getattr(self, name) is not None}
+        arrays = {name: array[..., k, :] for name, array in arrays.items()}
+        pair = self.block_momentum
+        return replace(self, **arrays, block_momentum=pair and (pair[0][k], pair[1][k]))
+
+    def merged_with(
+        self, branches: Sequence[Self], shares: Sequence[float], model: Array | None = None
+    ) -> "Progress":
+        """Average runs that each started from here on rows of their own (local SGD).
+
+        A ``model`` that is given takes the place of the mean of theirs.
+        """
         if len(branches) == 1:
             return branches[0]
 
@@ -67,7 +78,7 @@ class Progress:
             total = sum(weight for _, weight in parts)
             return reduce(np.add, (part * (w / total) for part, w in parts)) if parts else None
 
-        model = mean("model", shares)
+        model = mean("model", shares) if model is None else model
         assert model is not None
         n_averaged = sum(run.n_averaged for run in branches) - (len(branches) - 1) * self.n_averaged
         average = mean("average", [run.n_averaged for run in branches])

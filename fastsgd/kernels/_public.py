@@ -9,8 +9,9 @@ from fastsgd._compilation import Array
 from fastsgd.exceptions import DivergenceError
 from fastsgd.kernels import _arguments as arguments
 from fastsgd.kernels._descent import Rule
-from fastsgd.kernels._epochs import Progress, Span, run_epoch
+from fastsgd.kernels._epochs import MERGES, Span, run_epoch
 from fastsgd.kernels._matrices import NO_VALUES, as_contiguous, as_matrix, refuse_non_finite
+from fastsgd.kernels._progress import Progress
 from fastsgd.kernels._threads import MAX_THREADS
 from fastsgd.losses import Loss, get_loss
 from fastsgd.schedules import rates_between
@@ -139,18 +140,25 @@ def parallel_epoch(
     l1: float = 0.0,
     l2: float = 0.0,
     sample_weight: Any = None,
+    *,
+    merge: str = "average",
 ) -> float:
     """Run `minibatch_epoch` on several threads, by local SGD.
 
     ``order`` is cut between batches into even slices of a few milliseconds of
     work at most. Each thread takes one and descends from the same model; then
-    ``coef <- mean(coef of each thread)``, weighted by updates, and the next
-    slices follow. The same arguments always give the same bits.
+    their models are merged, and the next slices follow.
+    The same arguments always give the same bits.
 
     Parameters
     ----------
     n_threads : int
         From 1, which equals `minibatch_epoch`, to 256. The other parameters are described there.
+    merge : {"average", "momentum"}, default="average"
+        "average" is ``coef <- mean(coef of each thread)``, weighted by updates, so ``k``
+        threads go ``1 / k`` as far in an epoch as one. "momentum" adds Nesterov's momentum
+        of ``1 - 1 / k`` to the mean move (Chen and Huo, 2016), so they go about as far.
+        It merges about ``6 * k`` times, and takes fewer threads if the updates are too few.
 
     Returns
     -------
@@ -170,6 +178,8 @@ def parallel_epoch(
     loss.check_targets(y)
     if not 1 <= operator.index(n_threads) <= MAX_THREADS:
         raise ValueError(f"n_threads must be from 1 to {MAX_THREADS}; got {n_threads}.")
+    if merge not in MERGES:
+        raise ValueError(f"merge must be 'average' or 'momentum'; got {merge!r}.")
     rates = _as_rates(eta, -(-len(order) // rule.batch_size))
 
     start = Progress(np.concatenate([coef, intercept]))
@@ -186,6 +196,7 @@ def parallel_epoch(
         len(order),
         rates,
         n_threads,
+        merge,
     )
     if not (np.isfinite(loss_sum) and arguments.all_finite(end.model)):
         refuse_non_finite(X)

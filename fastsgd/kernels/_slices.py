@@ -1,4 +1,4 @@
-"""One call of `descend`: the state that it works on, and the progress that comes of it."""
+"""The state that `descend` works on: unpacked from a `Progress`, and packed into the next."""
 
 from typing import Any
 
@@ -19,45 +19,75 @@ from fastsgd.kernels._truncation import LEDGER_WIDTH, OWED, Lasso
 from fastsgd.losses import CompiledLoss
 
 
-def run_slice(
-    X: Matrix,
-    y: Array,
-    weights: Array,
-    start: Progress,
-    loss: RowLoss,
-    rule: Rule,
-    order: Array,
-    rates: Array,
-    steps: range,
-) -> tuple[Progress, Any, float]:
-    """Make the updates numbered ``steps``; return the new state, and the losses and weight seen."""
-    packing = Packing(start.model.shape, sparse=not isinstance(X, np.ndarray))
-    model, gradient = (
-        packing.model(start.model),
-        _gradient(packing, min(rule.batch_size, len(order))),
-    )
-    moments = _moments(packing, start, steps) if rule.optimizer != SGD else None
-    lasso = _lasso(packing, start, steps) if rule.l1 and moments is None else None
-    average = _average(packing, rule, steps) if rule.average_from >= 0 else None
-    if rule.passive_aggressive and isinstance(loss, CompiledLoss):
-        loss = PassiveAggressive(loss, rule.passive_aggressive)
+class Descent:
+    """One thread's descent from ``start``, on a copy of its model or on the vector ``values``."""
 
-    data = as_rows(X), y, weights, rule.weight_scale
-    descend(data, order, rates, loss, rule, model, gradient, lasso, moments, average)
+    def __init__(
+        self,
+        data: tuple[Matrix, Array, Array],
+        start: Progress,
+        loss: RowLoss,
+        rule: Rule,
+        values: Array | None = None,
+    ) -> None:
+        X, y, weights = data
+        if rule.passive_aggressive and isinstance(loss, CompiledLoss):
+            loss = PassiveAggressive(loss, rule.passive_aggressive)
+        self._data = as_rows(X), y, weights, rule.weight_scale
+        self._start, self._loss, self._rule = start, loss, rule
+        self._packing = packing = Packing.of(X, start.model)
+        self._model = packing.model(packing.pack(start.model) if values is None else values)
+        self._seen = padded_zeros(1, 1 + packing.n_outputs)[0]
+        self._n_steps = self._n_averaged = 0
+        self._moments = self._paid = self._total = None
+        if rule.optimizer != SGD:
+            self._moments = _packed_moments(packing, start.moments)
+        elif rule.l1:
+            self._paid = packing.pack(start.paid)
+        if rule.average_from >= 0:
+            self._total = packing.pack(None)
 
-    end = Progress(
-        packing.unpack(model.values),
-        start.steps + len(steps),
-        None if lasso is None else _payments(packing, lasso),
-        None if moments is None else np.array([*map(packing.unpack, moments.values)]),
-        *_new_average(packing, start, average, len(steps)),
-    )
-    weight, losses = gradient.seen[0], gradient.seen[1 : 1 + packing.n_outputs]
-    return end, losses if start.model.ndim == 2 else float(losses[0]), float(weight)
+    def run(self, order: Array, rates: Array, steps: range, scale: float) -> tuple[float, bool]:
+        """Make the updates numbered ``steps``. Return what `descend` does."""
+        packing, rule = self._packing, self._rule
+        lasso = moments = average = None
+        gradient = _gradient(packing, min(rule.batch_size, len(order)), self._seen)
+        if self._paid is not None:
+            lasso = _lasso(packing, self._paid, len(steps))
+        if self._moments is not None:
+            moments = Moments(self._moments, packing.pack(None), steps.start)
+        if self._total is not None:
+            average = Average(self._total, padded_zeros(1, 1)[0], rule.average_from - steps.start)
+            self._n_averaged += len(range(max(steps.start, rule.average_from), steps.stop))
+        state = self._model, gradient, lasso, moments, average
+        outcome = descend(self._data, order, rates, self._loss, rule, *state, scale)
+        self._n_steps += len(steps)
+        if lasso is not None:
+            lasso.paid[packing.size :] = lasso.ledger[-1, OWED]
+        return outcome
+
+    def seen(self) -> tuple[Any, float]:
+        """Return the sums of the losses, one for each output, and of the sample weights."""
+        losses = self._seen[1 : 1 + self._packing.n_outputs]
+        return losses if self._start.model.ndim == 2 else float(losses[0]), float(self._seen[0])
+
+    @np.errstate(all="ignore")
+    def progress(self, scale: float) -> Progress:
+        """End the descent."""
+        start, unpack = self._start, self._packing.unpack
+        if scale != 1:
+            self._model.values[: self._packing.size] *= scale
+        paid = None if self._paid is None else unpack(self._paid)
+        moments = None if self._moments is None else np.array([*map(unpack, self._moments)])
+        average, count = start.average, start.n_averaged + self._n_averaged
+        if self._total is not None and self._n_averaged:
+            earlier = 0.0 if average is None else start.n_averaged * average
+            average = (earlier + unpack(self._total)) / count
+        model, steps = unpack(self._model.values), start.steps + self._n_steps
+        return Progress(model, steps, paid, moments, average, count)
 
 
-def _gradient(packing: Packing, batch_size: int) -> Gradient:
-    seen = padded_zeros(1, 1 + packing.n_outputs)[0]
+def _gradient(packing: Packing, batch_size: int, seen: Array) -> Gradient:
     if batch_size == 1:
         return OneRow(padded_zeros(1, packing.n_outputs), seen)
     if not packing.sparse:
@@ -67,39 +97,16 @@ def _gradient(packing: Packing, batch_size: int) -> Gradient:
     return Factored(padded_zeros(batch_size, packing.n_outputs), seen, batch_size)
 
 
-def _moments(packing: Packing, start: Progress, steps: range) -> Moments:
-    values = packing.zeros(2)
-    if start.moments is not None:
-        for moment, vector in zip(start.moments, values, strict=True):
+def _packed_moments(packing: Packing, moments: Array | None) -> Array:
+    vectors = packing.zeros(2)
+    if moments is not None:
+        for moment, vector in zip(moments, vectors, strict=True):
             packing.pack(moment, vector)
-    return Moments(values, packing.pack(None), steps.start)
+    return vectors
 
 
-def _lasso(packing: Packing, start: Progress, steps: range) -> Lasso:
-    paid, ledger = packing.pack(start.paid), np.zeros((len(steps) + 1, LEDGER_WIDTH))
+def _lasso(packing: Packing, paid: Array, n_steps: int) -> Lasso:
+    ledger = np.zeros((n_steps + 1, LEDGER_WIDTH))
     ledger[0, OWED] = paid[packing.size]  # The total owed is kept in the place of the intercept.
     settled, columns = np.zeros((2, packing.stride), np.int64)
     return Lasso(paid, ledger, settled, columns)
-
-
-def _payments(packing: Packing, lasso: Lasso) -> Array:
-    lasso.paid[packing.size :] = lasso.ledger[-1, OWED]
-    return packing.unpack(lasso.paid)
-
-
-def _average(packing: Packing, rule: Rule, steps: range) -> Average:
-    return Average(
-        packing.pack(None), padded_zeros(1, 1)[0], max(rule.average_from - steps.start, 0)
-    )
-
-
-def _new_average(
-    packing: Packing, start: Progress, average: Average | None, n_steps: int
-) -> tuple[Array | None, int]:
-    """Return the average of all iterates so far, and their count."""
-    if average is None or average.first_step >= n_steps:
-        return start.average, start.n_averaged
-    count = start.n_averaged + n_steps - average.first_step
-    with np.errstate(all="ignore"):
-        earlier = 0.0 if start.average is None else start.n_averaged * start.average
-        return (earlier + packing.unpack(average.total)) / count, count
