@@ -1,14 +1,12 @@
-"""What the regressor and the classifier share: fitting, resuming, predicting and pickling."""
+"""What the regressor and the classifier share: fitting and predicting."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
-import scipy.sparse as sp
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
@@ -19,27 +17,25 @@ from fastsgd._data.columns import check_columns, read_checked
 from fastsgd._data.inputs import column_names, is_dask, read_features, read_start
 from fastsgd._data.sources import MemorySource, Source, StreamSource
 from fastsgd._data.streams import Passes
-from fastsgd._solvers.solver import Solver
 from fastsgd._training import callbacks, holdout
 from fastsgd._training.blas import one_blas_thread
 from fastsgd._training.history import History
-from fastsgd._training.loop import models_of, run_epoch, run_epochs
+from fastsgd._training.loop import models_of, run_epochs
 from fastsgd._training.methods import solvers_for
+from fastsgd._training.pickling import FORMAT_VERSION as FORMAT_VERSION
+from fastsgd._training.pickling import live_fields, plain_fields
 from fastsgd._training.prediction import margins
-from fastsgd._training.resumption import fingerprint, resumed_solvers
+from fastsgd._training.publication import PublishedModel
+from fastsgd._training.resumption import describe_objective
 from fastsgd._training.settings import Settings
-from fastsgd._training.single_rows import KeptSettings, RowLearner, is_few_clean_rows
-
-# Raise it, and migrate in __setstate__, whenever the meaning of a pickled attribute changes.
-FORMAT_VERSION = 1
+from fastsgd._training.single_rows import is_few_clean_rows
+from fastsgd._training.transaction import transaction
 
 
-class BaseSGD(callbacks.CallbackSupportMixin, BaseEstimator):
+class BaseSGD(PublishedModel, callbacks.CallbackSupportMixin, BaseEstimator):
     """A linear model for each output. Subclasses say what the outputs are."""
 
     _read_targets: Callable[[Any], Array]
-    coef_: Any
-    intercept_: Array
     n_features_in_: int
 
     def _keep_parameters(self, arguments: dict[str, Any]) -> None:
@@ -55,9 +51,6 @@ class BaseSGD(callbacks.CallbackSupportMixin, BaseEstimator):
 
     def _known_targets(self) -> Any:
         raise NotImplementedError
-
-    def _coef_shaped(self, coefs: Array) -> Array:
-        return coefs
 
     def _predictor(self) -> Callable[[Array], Array]:
         """Return the function from margins to predictions. It must pickle without the estimator."""
@@ -89,10 +82,10 @@ class BaseSGD(callbacks.CallbackSupportMixin, BaseEstimator):
         self
             If an error is raised instead, the estimator is as it was.
         """
-        with self._transaction(), one_blas_thread():
+        with transaction(self), one_blas_thread():
             # As it was before the seed is drawn, it sets aside the rows that scikit-learn would.
             split_state = deepcopy(self.random_state) if self.early_stopping else None
-            settings, validation = Settings.of(self), None
+            settings, validation = Settings.for_fit(self), None
             if is_dask(X):
                 from fastsgd._data.dask_source import DaskSource, empty_like
 
@@ -133,8 +126,8 @@ class BaseSGD(callbacks.CallbackSupportMixin, BaseEstimator):
         self
             If an error is raised instead, the estimator is as it was.
         """
-        with self._transaction(), one_blas_thread():
-            settings = Settings.of(self)
+        with transaction(self), one_blas_thread():
+            settings = Settings.for_fit(self)
             self.__dict__.pop("n_features_in_", None)
 
             def read(X: Any, y: Any, sample_weight: Any = None) -> Block:
@@ -171,63 +164,12 @@ class BaseSGD(callbacks.CallbackSupportMixin, BaseEstimator):
             stopped = callbacks.follow(
                 self, epochs, self.max_iter, data, lambda: self._parameters(models_of(solvers))
             )
-        self._publish(solvers, history, settings.options.seed, rows_before=0)
+        objective = describe_objective(settings.problem, targets)
+        origin = {"seed": settings.options.seed, "objective": objective}
+        self._publish(solvers, history, origin, rows_before=0)
         if not (self.converged_ or stopped or self.tol is None):
             reasons = (solver.shortfall for solver in solvers if not solver.converged)
             warnings.warn(next(reasons), ConvergenceWarning, stacklevel=4)
-
-    def _partial_fit(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
-        fields = self.__dict__
-        kept = fields.get("_kept_settings")
-        if kept is not None and kept.are_current(fields):
-            learner = kept.row_learner if sample_weight is None else None
-            # Both write nothing before their last step, so they need no transaction.
-            if not (learner and learner.learn(fields, X, y, classes)):
-                self._learn_chunk(X, y, sample_weight, classes, kept.settings)
-            return self
-        with self._transaction():
-            if self.early_stopping:
-                raise ValueError("early_stopping should be False with partial_fit.")
-            kept = self._kept_settings = KeptSettings(self, fields.get("_resume", {}).get("seed"))
-            if not self._learn_chunk(X, y, sample_weight, classes, kept.settings):
-                raise _NothingToLearn
-            kept.row_learner = RowLearner.if_suited(self, kept.settings.problem)
-        return self
-
-    @np.errstate(all="ignore")
-    def _learn_chunk(
-        self, X: Any, y: Any, sample_weight: Any, classes: Any, settings: Settings
-    ) -> bool:
-        """Make one pass. Return whether any row had a weight."""
-        if is_dask(X):
-            raise TypeError("partial_fit takes rows in memory. Give Dask data to fit.")
-        known = self.__dict__.get
-        coef = known("coef_")
-        block = self._read(X, y, sample_weight, settings.n_threads, reset=coef is None)
-        targets, loss = self._chunk_targets(block, classes), settings.problem.loss
-        outputs = [targets.select(block, k, loss) for k in range(targets.n_outputs)]
-        if outputs[0].is_weightless:
-            block.refuse_non_finite()
-            return False
-        solvers = resumed_solvers(
-            outputs, settings, known("_resume", {}), coef, known("intercept_")
-        )
-        with History(1, self.verbose) as history:
-            run_epoch(solvers, history, None)
-        self._publish(solvers, history, settings.options.seed, known("t_", 1.0) - 1)
-        return True
-
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        """Undo every change to the estimator if anything, Ctrl-C included, interrupts."""
-        before = dict(vars(self))
-        try:
-            with np.errstate(all="ignore"):  # Results are checked; overflow on the way is routine.
-                yield
-        except BaseException as error:
-            self.__dict__ = before
-            if not isinstance(error, _NothingToLearn):
-                raise
 
     def _read(self, X: Any, y: Any, sample_weight: Any, n_threads: int, reset: bool) -> Block:
         return read_checked(self, X, y, sample_weight, n_threads, reset)
@@ -236,45 +178,27 @@ class BaseSGD(callbacks.CallbackSupportMixin, BaseEstimator):
         predictions = self._predictor()(margins(validation.X, models[:, :-1], models[:, -1]))
         return targets.score(targets.score_terms(validation, predictions))
 
-    def _parameters(self, models: Array) -> dict[str, Array]:
-        models = models + 0.0  # No negative zeros, which sparsify would not keep.
-        coefs = np.ascontiguousarray(models[:, :-1])
-        return {"coef_": self._coef_shaped(coefs), "intercept_": models[:, -1].copy()}
-
-    def _publish(
-        self, solvers: Sequence[Solver], history: History, seed: int, rows_before: float
-    ) -> None:
-        states = [solver.conclude() for solver in solvers]
-        parameters, epochs = self._parameters(models_of(solvers)), history.as_array()
-        published = fingerprint(*parameters.values())
-        self.__dict__.update(  # All at once, so that Ctrl-C cannot come between.
-            parameters,
-            history_=epochs,
-            n_iter_=len(epochs),
-            solver_=solvers[0].name,
-            converged_=all(solver.converged for solver in solvers),
-            t_=1.0 + rows_before + len(epochs) * solvers[0].n_rows,
-            _resume={"seed": seed, "states": states, "published": published},
-        )
-
     def _from_margins(self, X: Any, finish: Callable[[], Callable[[Array], Array]]) -> Any:
-        if is_few_clean_rows(X, self.__dict__):
+        fields = self.__dict__
+        if is_few_clean_rows(X, fields) and type(getattr(self, "coef_", None)) is np.ndarray:
             return finish()(X.dot(self.coef_.T).reshape(len(X), -1) + self.intercept_)
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
-        model = self.coef_, self.intercept_
         if is_dask(X):
             from fastsgd._data.dask_source import empty_like, map_rows
 
             check_columns(self, empty_like(X), reset=False)
-            function = partial(_apply, *model, finish())
+            function = partial(_apply, self.coef_, self.intercept_, finish())
             return map_rows(function, X, finish()(np.empty((0, len(self.intercept_)))))
         if (names := column_names(X)) is not None:
             check_columns(self, X, reset=False)
         features = read_features(X)
         if names is None:
             check_columns(self, features, reset=False)
-        return finish()(margins(features, *model, names))
+        # For sparse rows, building coef_ would cost far more than they do.
+        unbuilt = "coef_" not in fields and not isinstance(features, np.ndarray)
+        coef = fields["_learner"] if unbuilt else self.coef_
+        return finish()(margins(features, coef, self.intercept_, names))
 
     def _score_on_dask(self, X: Any, y: Any, sample_weight: Any) -> float:
         from fastsgd._data.dask_source import DaskSource, empty_like
@@ -288,55 +212,16 @@ class BaseSGD(callbacks.CallbackSupportMixin, BaseEstimator):
         predict = partial(_apply, self.coef_, self.intercept_, self._predictor())
         return targets.score(source.total(_score_terms, targets, predict))
 
-    def sparsify(self) -> Self:
-        """Store ``coef_`` as a CSR matrix, which saves memory when most of it is zero.
-
-        Returns
-        -------
-        self
-        """
-        check_is_fitted(self)
-        self.coef_ = sp.csr_matrix(self.coef_)
-        return self
-
-    def densify(self) -> Self:
-        """Store ``coef_`` as an array again.
-
-        Returns
-        -------
-        self
-        """
-        check_is_fitted(self)
-        if sp.issparse(self.coef_):
-            self.coef_ = self._coef_shaped(self.coef_.toarray())
-        return self
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "coef_")
-
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**super().__getstate__(), "_format_version": FORMAT_VERSION}
-        state.pop("_kept_settings", None)
-        return state
+        return plain_fields(self, super().__getstate__())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        version = state.pop("_format_version")
-        if version > FORMAT_VERSION:
-            raise ValueError(
-                f"This model was saved in format {version} by a newer fastsgd; this one reads "
-                f"formats up to {FORMAT_VERSION}. Upgrade fastsgd to load it."
-            )
-        super().__setstate__(state)
-
-
-class _NothingToLearn(Exception):
-    """Leaves a transaction with the estimator unchanged."""
+        super().__setstate__(live_fields(self, state))
 
 
 def _apply(coef: Any, intercept: Array, finish: Callable[[Array], Array], X: Any) -> Array:

@@ -1,6 +1,6 @@
 """Linear classification by stochastic gradient descent."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from fastsgd._data.blocks import Block
 from fastsgd._data.inputs import is_dask
 from fastsgd._data.sources import Source
 from fastsgd._data.targets import Labels, LabelWeights
+from fastsgd._training.partial_fit import partial_fit
 from fastsgd.losses import Loss
 from fastsgd.schedules import Schedule
 
@@ -95,6 +96,7 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
         batch_size: int | str | None = "auto",
         optimizer: str = "sgd",
         momentum: float = 0.9,
+        half_life: float | None = None,
     ) -> None:
         self._keep_parameters(locals())
 
@@ -105,7 +107,7 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
         ----------
         X : array, data frame or sparse matrix of shape (n_samples, n_features)
         y : array of shape (n_samples,)
-        classes : array of shape (n_classes,), default=None
+        classes : array, list or set, default=None
             Every label that will ever come. The first call needs it.
         sample_weight : array of shape (n_samples,), default=None
 
@@ -113,7 +115,8 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
         -------
         self
         """
-        return self._partial_fit(X, y, sample_weight, classes)
+        partial_fit(self, X, y, sample_weight, classes)
+        return self
 
     def decision_function(self, X: Any) -> Any:
         """Return the margins ``X @ coef_.T + intercept_``.
@@ -203,6 +206,8 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
         return Labels(self.classes_, None)
 
     def _chunk_targets(self, block: Block, classes: Any) -> Labels:
+        if isinstance(classes, Iterable) and not hasattr(classes, "__array__"):
+            classes = list(classes)  # NumPy takes a set, or the keys of a dict, for one object.
         if not hasattr(self, "classes_"):
             if classes is None:
                 raise ValueError("classes must be passed on the first call to partial_fit.")

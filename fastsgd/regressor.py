@@ -13,6 +13,7 @@ from fastsgd._data.blocks import Block
 from fastsgd._data.inputs import is_dask
 from fastsgd._data.sources import Source
 from fastsgd._data.targets import Values
+from fastsgd._training.partial_fit import partial_fit
 from fastsgd.losses import Loss, get_loss
 from fastsgd.schedules import Schedule
 
@@ -84,6 +85,10 @@ class SGDRegressor(RegressorMixin, BaseSGD):
         The quantile that the "quantile" loss fits.
     power : float, default=1.5
         The variance power of the "tweedie" loss, 1 or more.
+    half_life : float, default=None
+        For `partial_fit` under "auto": a row's weight halves with every
+        ``half_life`` rows that follow, so that the model tracks a relation that
+        changes. It is 1 or more, and the rows of a chunk are taken in order.
 
     Attributes
     ----------
@@ -94,6 +99,8 @@ class SGDRegressor(RegressorMixin, BaseSGD):
     history_ : structured ndarray of shape (n_iter_,)
         The "objective", "learning_rate" and "seconds" so far of each epoch, and
         its "validation_score" under ``early_stopping``.
+    solver_ : str
+        The method that ran. Its values may change between releases.
     n_iter_ : int
         Epochs run by the last call.
     t_ : float
@@ -140,13 +147,14 @@ class SGDRegressor(RegressorMixin, BaseSGD):
         n_jobs: int | None = None,
         quantile: float = 0.5,
         power: float = 1.5,
+        half_life: float | None = None,
     ) -> None:
         self._keep_parameters(locals())
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learn from one more chunk of rows, in one pass.
 
-        Under "auto" this is an online Newton method that learns the scales as rows
+        Under "auto" this is an online method that learns the scales as rows
         arrive. With a schedule it is one epoch, and the step count carries on.
 
         Parameters
@@ -161,7 +169,8 @@ class SGDRegressor(RegressorMixin, BaseSGD):
         self
             If an error is raised instead, the estimator is as it was.
         """
-        return self._partial_fit(X, y, sample_weight)
+        partial_fit(self, X, y, sample_weight, None)
+        return self
 
     def predict(self, X: Any) -> Any:
         """Return ``X @ coef_.T + intercept_``, or its exponential under a log link.
@@ -200,7 +209,7 @@ class SGDRegressor(RegressorMixin, BaseSGD):
         return Values(np.asarray(self.intercept_).size)
 
     def _chunk_targets(self, block: Block, classes: None) -> Values:
-        return self._known_targets() if hasattr(self, "coef_") else Values.of(block)
+        return self._known_targets() if self.__sklearn_is_fitted__() else Values.of(block)
 
     def _coef_shaped(self, coefs: Array) -> Array:
         return coefs[0] if len(coefs) == 1 else coefs

@@ -3,15 +3,28 @@ import pickletools
 from pathlib import Path
 
 import joblib
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from saved_models.make import examples, margins
-from support import run_python
+from support import assert_optimal, chunks, one_hot_table, plain_table, run_python
 
-from fastsgd import SGDRegressor
-from fastsgd._base import FORMAT_VERSION
+from benchmarks.oracles import Task
+from fastsgd import SGDClassifier, SGDRegressor
+from fastsgd._training.pickling import FORMAT_VERSION
 
 FIXTURES = sorted(Path(__file__).parent.glob("saved_models/*.pickle"))
+# Since these were saved, FTRL was replaced, and a Newton step's prior was given a limit.
+CHANGED_METHOD = (
+    "format_1_loss_object",
+    "format_1_mid_stream_wide",
+    "format_1_multiclass_fit_wide",
+    "format_1_multiclass_online_wide",
+)
+
+
+def released(name):
+    return pickle.loads(pickle.loads(FIXTURES[0].with_stem(name).read_bytes())[0])
 
 
 def test_this_format_has_fixtures():
@@ -23,7 +36,37 @@ def test_released_models_predict_and_resume(path):
     saved, X, y, before, after = pickle.loads(path.read_bytes())
     model = pickle.loads(saved)
     assert_allclose(margins(model, X), before, rtol=1e-10)
-    assert_allclose(margins(model.partial_fit(X, y), X), after, rtol=1e-7)
+    assert model.solver_
+    assert model.get_params().keys() == type(model)().get_params().keys()
+    model = pickle.loads(pickle.dumps(model))
+    resumed = margins(model.partial_fit(X, y), X)
+    if path.stem in CHANGED_METHOD:
+        assert np.linalg.norm(resumed - after) < np.linalg.norm(before - after)
+    else:
+        assert_allclose(resumed, after, rtol=1e-7)
+
+
+@pytest.mark.parametrize("name", CHANGED_METHOD)
+def test_released_models_go_on_to_the_optimum(name):
+    model = released(name)
+    X, y = plain_table(20_000) if name == "format_1_loss_object" else one_hot_table(20_000, 160)
+    is_classifier = isinstance(model, SGDClassifier)
+    y = np.digitize(y, np.quantile(y, [0.3, 0.6])) if is_classifier else y
+    for chunk in 3 * chunks(X, y, size=20_000):
+        model.partial_fit(*chunk)
+    if is_classifier:
+        model.coef_, model.intercept_ = model.coef_[2], model.intercept_[2:]
+        assert_optimal(Task(X, np.where(y == 2, 1.0, -1.0), "log_loss"), model, 0.05)
+    else:
+        epsilon = 0.5 if name == "format_1_loss_object" else 0.1
+        assert_optimal(Task(X, y, "huber", epsilon=epsilon), model, 0.05)
+
+
+def test_a_change_by_hand_to_a_released_model_is_seen():
+    model = released("format_1_mid_stream")
+    _, X, y, before, _ = pickle.loads(FIXTURES[0].with_stem("format_1_mid_stream").read_bytes())
+    model.intercept_ = model.intercept_ + 1000
+    assert np.mean(model.partial_fit(X[:1], y[:1]).predict(X) - before) > 500
 
 
 def test_a_newer_format_is_refused():

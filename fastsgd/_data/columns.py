@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 from sklearn.utils.validation import validate_data
 
 from fastsgd._data.blocks import Block
@@ -28,7 +29,8 @@ def read_checked(
 def check_columns(estimator: Any, X: Any, reset: bool) -> None:
     named, frame = "feature_names_in_" in estimator.__dict__, as_frame(X)
     X = X if frame is None else frame.to_native()
-    if type(X) is not np.ndarray or named or not (reset or X.shape[1] == estimator.n_features_in_):
+    is_plain = type(X) is np.ndarray or sp.issparse(X)
+    if not is_plain or named or not (reset or X.shape[1] == estimator.n_features_in_):
         validate_data(estimator, X, reset=reset, skip_check_array=True, y="no_validation")
     elif reset:
         estimator.n_features_in_ = X.shape[1]

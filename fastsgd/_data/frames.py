@@ -22,7 +22,7 @@ def is_dask(data: Any) -> bool:
 
 def as_frame(data: Any) -> Any:
     """Return a narwhals frame, or None if the data is not a frame in memory."""
-    if isinstance(data, (np.ndarray, list)) or is_dask(data):
+    if isinstance(data, (np.ndarray, list, sp.sparray, sp.spmatrix)) or is_dask(data):
         return None
     if hasattr(data, "column_names") and hasattr(data, "to_struct_array"):
         return nw.from_arrow(data, backend="pyarrow")  # Narwhals does not know record batches.

@@ -1,4 +1,4 @@
-"""The margins of fitted models."""
+"""The margins of fitted models. A few sparse rows cost their non-zeros, whatever the width."""
 
 import math
 from typing import Any
@@ -7,24 +7,55 @@ import numpy as np
 import scipy.sparse as sp
 
 from fastsgd._compilation import Array
-from fastsgd.kernels._matrices import Matrix, as_matrix, refuse_non_finite
+from fastsgd._solvers.online.learner import Learner
+from fastsgd.kernels._lookup import look_up_columns
+from fastsgd.kernels._matrices import Matrix, as_contiguous, as_matrix, refuse_non_finite
 
 _CONVERTED_ENTRIES = 1 << 18
 
 
 @np.errstate(all="ignore")
 def margins(X: Matrix, coef: Any, intercept: Array, names: Any = None) -> Array:
-    """Return X @ coef.T + intercept in float64, with a column for each output."""
-    if not isinstance(coef, np.ndarray) and sp.issparse(coef):
-        refuse_non_finite(as_matrix(X), names)  # The product would hide a NaN under a zero.
-        result = X @ coef.T
-        return (result.toarray() if sp.issparse(result) else result) + intercept
-    coef = np.array(coef, copy=None, ndmin=2).T
-    if X.dtype.char == "d" or sp.issparse(X):
-        result = X @ coef
-    else:
-        step = max(1, _CONVERTED_ENTRIES // X.shape[1])
-        result = np.concatenate([X[k : k + step] @ coef for k in range(0, len(X), step)])
-    if not math.isfinite(np.vdot(result, result)):
-        refuse_non_finite(as_matrix(X), names)
-    return result + intercept
+    """Return X @ coef.T + intercept in float64, with a column for each output.
+
+    ``coef`` is an array, a sparse matrix or, for sparse X, the learner that would build it.
+    """
+    if not (isinstance(coef, Learner) or sp.issparse(coef)):
+        result = _dense_products(X, np.array(coef, copy=None, ndmin=2))
+        if not math.isfinite(np.vdot(result, result)):
+            refuse_non_finite(as_matrix(X), names)
+        return result + intercept
+    # These products would hide a NaN under a zero.
+    refuse_non_finite(X if sp.issparse(X) else as_matrix(X), names)
+    return (
+        coef.products(X) if isinstance(coef, Learner) else _sparse_products(X, coef)
+    ) + intercept
+
+
+def _dense_products(X: Matrix, coef: Array) -> Array:
+    if sp.issparse(X):
+        # SciPy would first copy the coefficients of several outputs into column order.
+        if len(coef) > 1 and X.nnz < X.shape[1] == coef.shape[1]:
+            return _entry_products(X, coef.T[X.indices])
+        return X @ coef.T
+    if X.dtype.char == "d":
+        return X @ coef.T
+    step = max(1, _CONVERTED_ENTRIES // X.shape[1])
+    return np.concatenate([X[k : k + step] @ coef.T for k in range(0, len(X), step)])
+
+
+def _sparse_products(X: Matrix, coef: Any) -> Array:
+    n_outputs, n_features = coef.shape
+    is_few = sp.issparse(X) and X.nnz * n_outputs < coef.nnz + n_features
+    if is_few and n_features == X.shape[1] and coef.format == "csr" and coef.has_canonical_format:
+        weights = np.zeros((X.nnz, n_outputs))
+        arrays = as_contiguous(coef.data, np.float64), coef.indices, coef.indptr
+        look_up_columns(arrays, X.indices, weights)
+        return _entry_products(X, weights)
+    result = X @ coef.T
+    return result.toarray() if sp.issparse(result) else result
+
+
+def _entry_products(X: Matrix, weights: Array) -> Array:
+    """``weights`` has a row for each stored entry of X."""
+    return sp.csr_array((X.data, np.arange(X.nnz), X.indptr), (X.shape[0], X.nnz)) @ weights

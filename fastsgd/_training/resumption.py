@@ -1,68 +1,128 @@
-"""What an estimator keeps between calls, so that `partial_fit` carries on where it stopped."""
+"""Carrying on in `partial_fit` from whatever the last call left.
 
-from typing import Any, TypeAlias
-from zlib import crc32
+An estimator's ``_resume`` is plain data: the "seed" and the "objective" of that call, and either
+the solvers' "states" with the fingerprint "published", or a "baseline" beside a ``_learner``.
+"""
+
+from dataclasses import astuple, is_dataclass
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
+from fastsgd._compilation import Array
 from fastsgd._data.blocks import Block
 from fastsgd._data.inputs import read_start
 from fastsgd._data.sources import MemorySource
-from fastsgd._solvers.online import NEWTON_LIMIT, OnlineSolver
-from fastsgd._solvers.scheduled import ScheduledSolver
-from fastsgd._solvers.solver import AutomaticOptions, Solver
+from fastsgd._objective.problem import Problem
+from fastsgd._solvers.online.baseline import new_baseline
+from fastsgd._solvers.online.learner import Learner, State, first_weighted_row, horizon
+from fastsgd._solvers.online.newton import Newton
+from fastsgd._solvers.online.select import method_for
+from fastsgd._solvers.scheduled import scheduled_solvers
+from fastsgd._solvers.solver import Solver
+from fastsgd._training.migration import fitted_state_of_format_1
+from fastsgd._training.publication import fingerprint
 from fastsgd._training.settings import Settings
-
-# Plain data, since it is pickled: the "seed", the solver "states" of the outputs,
-# and the fingerprint of the model that was "published" with them.
-Checkpoint: TypeAlias = dict[str, Any]
+from fastsgd.kernels._online_terms import OnlineRule
+from fastsgd.kernels._running_stats import MEMORY
 
 
-def fingerprint(coef: Any, intercept: Any) -> int:
-    """Return a checksum of the public model, to notice when the caller has changed it."""
-    if type(coef) is np.ndarray and type(intercept) is np.ndarray:
-        return crc32(coef.tobytes(), crc32(intercept.tobytes()))
-    return fingerprint(coef.toarray() if sp.issparse(coef) else np.array(coef), np.array(intercept))
+def describe_objective(problem: Problem, targets: Any) -> State:
+    """Return plain data by which a change of the objective shows, even in another process."""
+    loss, class_weights = problem.loss, getattr(targets, "class_weights", None)
+    if is_dataclass(loss.value):
+        formula = list(astuple(loss.value))
+    else:  # A function has no lasting name, so some of its values stand for it.
+        formula = [f"{loss.derivative(1.0, margin):.6g}" for margin in (-2.0, 0.5, 0.99, 3.0)]
+    coupled = loss.is_multiclass and targets.n_outputs > 1
+    return {
+        "form": [*formula, coupled, problem.fit_intercept],
+        "penalty": [problem.penalty.l1, problem.penalty.l2],
+        "class_weights": 1.0 if class_weights is None else class_weights.tolist(),
+    }
 
 
-def _fitted_output(fit: dict[str, Any], output: int, n_features: int) -> dict[str, Any]:
-    """Return one output's share of what a fit of all outputs hands over."""
-    group = output % len(fit["mean"])
-    state = fit | {key: fit[key][output] for key in ("loss", "squared_slope", "curvature")}
-    state["mean"] = fit["mean"][group]
-    state["variance"] = state["curvature"] * fit["variance"][group]
-    if n_features <= NEWTON_LIMIT:
-        columns = np.arange(n_features) if fit["columns"] is None else fit["columns"]
-        narrow = (
-            fit["covariance"][group] if "covariance" in fit else np.diag(fit["variance"][group])
-        )
-        mean, gram = np.zeros(n_features), np.zeros((n_features, n_features))
-        mean[columns], gram[np.ix_(columns, columns)] = state["mean"], state["curvature"] * narrow
-        state |= {"mean": mean, "gram": gram, "variance": np.diag(gram)}
-    return state
+def share_kept(old: State | None, new: State) -> float:
+    """Return how much rows met under one objective count under another.
+
+    That is the least ratio between an old and a new penalty or class weight.
+    """
+    if old is None or old == new:
+        return 1.0
+    if old["form"] != new["form"]:
+        return 0.0
+    share = 1.0
+    for key in ("penalty", "class_weights"):
+        low, high = np.sort(np.broadcast_arrays(np.ravel(old[key]), np.ravel(new[key])), axis=0)
+        share = min(share, np.min(low[high > 0] / high[high > 0], initial=1.0))
+    return float(share)
 
 
-def resumed_solvers(
-    outputs: list[Block], settings: Settings, checkpoint: Checkpoint, coef: Any, intercept: Any
-) -> list[Solver]:
-    """Carry on from the states if they suit these settings, and from a ``coef_`` set by hand."""
-    problem, options, n_outputs = settings.problem, settings.options, len(outputs)
-    automatic = isinstance(options, AutomaticOptions)
-    states = checkpoint.get("states", [{}])
-    kind = states[0].get("kind")
-    if kind not in (("online", "fitted") if automatic else ("scheduled",)):
-        kind, states = None, [{}] * n_outputs
-    if kind == "fitted" and np.ndim(states[0]["loss"]):
-        states = [_fitted_output(states[0], k, outputs[0].X.shape[1]) for k in range(n_outputs)]
-    starts: Any = [None] * n_outputs
-    if kind in (None, "fitted") or checkpoint["published"] != fingerprint(coef, intercept):
-        starts = read_start(coef, intercept, n_outputs, outputs[0].X.shape[1])
-    given = zip(outputs, starts, states, strict=True)
-    if isinstance(options, AutomaticOptions):
-        seed = options.seed if options.shuffle else None
-        return [OnlineSolver(block, problem, seed, start, state) for block, start, state in given]
-    return [
-        ScheduledSolver(MemorySource(block), problem, options, start, state)
-        for block, start, state in given
-    ]
+def resumed_learner(
+    estimator: Any, block: Block, n_outputs: int, rule: OnlineRule, problem: Problem, share: float
+) -> tuple[Learner, State]:
+    """Return the learner to carry on with, at the estimator's public model, and its baseline."""
+    fields = vars(estimator)
+    checkpoint = fields.get("_resume", {})
+    learner, baseline = fields.get("_learner"), checkpoint.get("baseline", new_baseline())
+    in_place = estimator._model_is_learners()
+    state = (checkpoint.get("states") or [{}])[0]
+    if share == 0 or (learner is None and state.get("kind") not in ("fitted", "newton")):
+        learner = method_for(rule, block, n_outputs).started(rule, block, n_outputs, None)
+        baseline, in_place, share = new_baseline(), False, 1.0
+    elif state.get("kind") == "newton":  # Migrated: it is yet to be given its rule.
+        learner, in_place = Newton.restored(rule, state), _is_as_published(estimator)
+    elif learner is None:
+        if not np.ndim(state["loss"]):  # Temporary: a solver for each output.
+            state = fitted_state_of_format_1(checkpoint["states"])
+        learner = method_for(rule, block, n_outputs).started(rule, block, n_outputs, state)
+        baseline = new_baseline(float(np.sum(state["loss"])))
+
+    if share < 1 or learner.rule != rule or state:
+        share = min(share, horizon(rule) / max(learner.stats[MEMORY], 1.0))
+    if share < 1 or learner.rule != rule:
+        learner, in_place = learner.discounted(rule, share), False
+    if not in_place:
+        learner = learner.placed(*_start(estimator, block, n_outputs, problem))
+    return learner, baseline
+
+
+def resumed_solvers(estimator: Any, block: Block, targets: Any, settings: Settings) -> list[Solver]:
+    """Carry on with a schedule, from a ``coef_`` set by hand if there is one."""
+    states = vars(estimator).get("_resume", {}).get("states")
+    if not states or states[0]["kind"] != "scheduled":
+        states = None
+    starts: Any = [None] * targets.n_outputs
+    if not (states and _is_as_published(estimator)):
+        model = getattr(estimator, "coef_", None), getattr(estimator, "intercept_", None)
+        starts = read_start(*model, targets.n_outputs, block.X.shape[1])
+    options: Any = settings.options
+    return scheduled_solvers(
+        MemorySource(block), targets, settings.problem, options, starts, states
+    )
+
+
+def _is_as_published(estimator: Any) -> bool:
+    return estimator._resume["published"] == fingerprint(estimator.coef_, estimator.intercept_)
+
+
+def _start(estimator: Any, block: Block, n_outputs: int, problem: Problem) -> tuple[Any, Array]:
+    """Return the public model with ``coef`` as CSR, or else the constant of the first row."""
+    shape = n_outputs, block.X.shape[1]
+    intercept = getattr(estimator, "intercept_", None)
+    if estimator._coef_is_learners():
+        coef = estimator._learner.sparse_coef()
+    elif hasattr(estimator, "coef_"):
+        models = read_start(estimator.coef_, None, *shape)
+        coef = sp.vstack([sp.csr_matrix(model[None, :-1]) for model in models], "csr")  # type: ignore[index]
+    else:
+        coef = sp.csr_matrix(shape)
+        if intercept is None and problem.fit_intercept and problem.loss.targets != "sign":
+            first = block.y[first_weighted_row(block)]
+            if len(first) < n_outputs:
+                first = np.where(np.arange(n_outputs) == first, 1.0, -1.0)
+            intercept = [problem.loss.constant_margin(target) for target in first]
+    if intercept is None:
+        return coef, np.zeros(n_outputs)
+    return coef, np.ravel(read_start(None, intercept, n_outputs, 0))  # type: ignore[arg-type]

@@ -60,6 +60,7 @@ CONSTRAINTS: dict[str, Constraint] = {
     "epsilon": _NON_NEGATIVE,
     "eta0": _either(_number("a finite number above 0", lambda value: 0 < value < math.inf), _NONE),
     "fit_intercept": _BOOLEAN,
+    "half_life": _either(_number("a number of rows, 1 or more", lambda value: value >= 1), _NONE),
     "l1_ratio": _either(_number("a number from 0 to 1", lambda value: 0 <= value <= 1), _NONE),
     "learning_rate": _either(_one_of(*_RATE_NAMES), (callable, "a schedule")),
     "max_iter": _COUNT,
@@ -114,6 +115,17 @@ class Settings:
     problem: Problem
     options: AutomaticOptions | ScheduledOptions
     n_threads: int
+    half_life: float | None
+
+    @classmethod
+    def for_fit(cls, estimator: Any) -> "Settings":
+        settings = cls.of(estimator)
+        if settings.half_life is not None:
+            raise ValueError(
+                "half_life works in partial_fit only. Fit with half_life=None, perhaps with a "
+                "sample_weight that favours recent rows, and set it before partial_fit."
+            )
+        return settings
 
     @classmethod
     def of(cls, estimator: Any, seed: int | None = None) -> "Settings":
@@ -129,6 +141,11 @@ class Settings:
         problem = _problem(estimator, automatic=rate == "auto")
         tol, patience = estimator.tol, int(estimator.n_iter_no_change)
         options: AutomaticOptions | ScheduledOptions
+        if rate != "auto" and estimator.half_life is not None:
+            raise ValueError(
+                "half_life needs learning_rate='auto', without eta0 and power_t. "
+                "Under a schedule, a constant rate is the way to forget."
+            )
         if rate != "auto":
             options = _scheduled_options(estimator, problem, rate, classifier, seed)
         elif estimator.optimizer != "sgd":
@@ -141,7 +158,7 @@ class Settings:
             options = AutomaticOptions(tol, patience, estimator.batch_size, estimator.shuffle, seed)
         n_jobs = int(estimator.n_jobs or 1)
         n_threads = n_jobs if n_jobs > 0 else max(cpu_count() + 1 + n_jobs, 1)
-        return cls(problem, options, min(n_threads, MAX_THREADS))
+        return cls(problem, options, min(n_threads, MAX_THREADS), estimator.half_life)
 
 
 def _loss_of(estimator: Any) -> Loss:

@@ -12,7 +12,7 @@ import scipy.sparse as sp
 from support import one_hot_table, plain_table, raw_table
 
 from fastsgd import SGDClassifier, SGDRegressor, schedules
-from fastsgd._base import FORMAT_VERSION
+from fastsgd._training.pickling import FORMAT_VERSION
 from fastsgd.losses import get_loss
 
 
@@ -45,6 +45,15 @@ def examples():
         yield f"multiclass_{name}", model, sp.csr_array(X)[50:].toarray(), labels[50:]
     model = SGDClassifier("log_loss", random_state=0).fit(X[:50], labels[:50])
     yield "multiclass_fit_wide", model, X[50:].toarray(), labels[50:]
+    model = SGDClassifier("multinomial", half_life=20, random_state=0)
+    model.partial_fit(X[:50], labels[:50], classes=[0, 1, 2]).sparsify()
+    yield "multinomial_half_life_sparsified", model, X[50:].toarray(), labels[50:]
+    targets = np.column_stack([y, 1e3 * labels])
+    model = SGDRegressor("absolute_error", random_state=0).partial_fit(X[:50], targets[:50])
+    yield "several_outputs_wide", model, X[50:].toarray(), targets[50:]
+    X, y = raw_table(12, 301)
+    model = SGDRegressor(random_state=0).partial_fit(X[:8], y[:8])
+    yield "mid_stream_dense_wide", model, X[8:], y[8:]
 
 
 if __name__ == "__main__":

@@ -1,0 +1,346 @@
+"""One implicit, diagonally scaled step of FTRL-Proximal per row, at the cost of its non-zeros.
+
+A column's pull grows as the root of the rows seen, in that column's own scale, and the
+model is the average of the iterates.
+"""
+
+import math
+from typing import NamedTuple
+
+from fastsgd._compilation import Array, Kernel, Output, helper
+from fastsgd.kernels._ftrl_table import (
+    COUNT,
+    INTERCEPT,
+    LAST_ROW,
+    PULL,
+    SQUARES,
+    Table,
+    catch_up,
+    drive_for,
+    note_in_journal,
+    prox_of,
+    unpacked,
+    weight_of,
+)
+from fastsgd.kernels._lanes import prefetch_near
+from fastsgd.kernels._loss_calls import loss_terms, smoothed_terms
+from fastsgd.kernels._online_terms import (
+    JUMP,
+    OnlineRule,
+    level_shift,
+    loss_share,
+    scoring_terms,
+    target_of,
+    to_log_odds,
+    trusted_share,
+)
+from fastsgd.kernels._rows import Rows, row_at, stored
+from fastsgd.kernels._running_stats import (
+    CURVATURE,
+    MEMORY,
+    N_STATS,
+    ROWS,
+    WEIGHT,
+    count_row,
+    observe_curvature,
+    observe_loss,
+)
+from fastsgd.losses import CompiledLoss
+
+ENTRIES = N_STATS  # Beside the running statistics: the mean number of non-zeros in a row.
+_MAX_L1_ROUNDS = 8
+
+
+class Row(NamedTuple):
+    """The row in hand: the slots that it moves with their values, and a number for each output."""
+
+    slots: Array
+    values: Array
+    weight: float
+    targets: Array
+    margins: Array
+    slopes: Array
+
+
+@Kernel
+def online_ftrl(
+    X: Rows,
+    y: Array,
+    weights: Array,
+    order: Array,
+    loss: CompiledLoss,
+    rule: OnlineRule,
+    stats: Output,
+    arrays: Output,
+    centres: Output,
+    journal: Output,
+    journal_limits: tuple[int, float],
+    scratch: Output,
+    several_outputs: int | None,
+) -> float:
+    """Learn from CSR rows whose indices are rows of the table. Return the summed loss, or NaN.
+
+    The first slots hold columns that are mostly non-zero. They are measured from their running
+    means, ``centres``, where NaN marks one that has left. A slot below ``journal_limits[0]``,
+    last visited by row ``journal_limits[1]``, is noted in the journal before it changes.
+    """
+    table = unpacked(arrays[0]) if several_outputs is None else arrays
+    (slots, values, uncentred, numbers), loss_sum = scratch, 0.0
+    n = table[1].shape[1]
+    targets, margins, slopes = numbers[0, :n], numbers[1, :n], numbers[2, :n]
+    for position, index in enumerate(order):
+        _prefetch(X, row_at(order, position + 1), row_at(order, position + 2), arrays)
+        weight = weights[index] if len(weights) else 1.0
+        if weight == 0:
+            continue
+        count = _read_row(X, index, centres, uncentred, slots, values)
+        row = Row(slots[:count], values[:count], weight, targets, margins, slopes)
+        for k in range(n):
+            targets[k] = target_of(y, index, k, n)
+        count_row(stats, rule, weight)
+        stats[ENTRIES] += (count - stats[ENTRIES]) / stats[MEMORY]
+
+        has_jumped = _predict(row, table, stats, rule, journal, journal_limits)
+        if has_jumped:
+            _shrink_after_jumps(row, table, stats, loss, rule)
+        shift = level_shift(rule, targets[0], margins[0], stats[ROWS])
+        table[1][INTERCEPT, 0] += shift * (table[0][INTERCEPT, PULL] or 1.0)
+        margins[0] += shift
+        loss_sum += weight * _observe(row, stats, loss, rule)
+        _recentre(row, table, stats, rule, centres, uncentred)
+        if stats[CURVATURE] != 0:
+            width, spread = _raise_pulls(row, table, stats, rule)
+            if not _find_slopes(row, table, stats, loss, rule, width, spread):
+                return math.nan
+            _descend(row, table, stats, rule)
+    return loss_sum
+
+
+@helper
+def _prefetch(X: Rows, next_row: int, later_row: int, arrays: tuple[Array, ...]) -> None:
+    data, slots, indptr = X
+    for entry in range(indptr[later_row], indptr[later_row + 1], 8):
+        prefetch_near(data, entry)
+        prefetch_near(slots, entry)
+    for entry in stored(X, next_row):
+        for array in arrays:
+            prefetch_near(array, int(slots[entry]) * array.shape[1])
+
+
+@helper
+def _read_row(
+    X: Rows, index: int, centres: Array, uncentred: Array, slots: Array, values: Array
+) -> int:
+    """List the slots that a row moves and its values there, the intercept first. Count them."""
+    count = 1
+    slots[0], values[0] = INTERCEPT, 1.0
+    for entry in stored(X, index):
+        j, value = X[1][entry], X[0][entry]
+        if j < len(centres) and not math.isnan(centres[j]):
+            uncentred[j] = value
+        elif value != 0:
+            slots[count], values[count], count = j, value, count + 1
+    for j in range(1, len(centres)):
+        if not math.isnan(centres[j]):
+            slots[count], values[count], count = j, uncentred[j] - centres[j], count + 1
+    return count
+
+
+@helper
+def _predict(
+    row: Row,
+    table: Table,
+    stats: Array,
+    rule: OnlineRule,
+    journal: Array,
+    journal_limits: tuple[int, float],
+) -> bool:
+    """Bring the row's columns up to date and find its margins. Return whether any has jumped."""
+    (fields, drive, _), margins, has_jumped = table, row.margins, False
+    weight = _usual_weight(row, stats)
+    for k in range(len(margins)):
+        margins[k] = 0.0
+    for a in range(len(row.slots)):
+        j, value = row.slots[a], row.values[a]
+        if (j < journal_limits[0]) & (fields[j, LAST_ROW] <= journal_limits[1]):
+            note_in_journal(table, j, journal)
+        prox = catch_up(table, j, stats, rule)
+        for k in range(len(margins)):
+            margins[k] += value * weight_of(drive[j, k], prox)
+        has_jumped |= _is_jump(fields, j, weight * value * value)
+    return has_jumped
+
+
+@helper
+def _observe(row: Row, stats: Array, loss: CompiledLoss, rule: OnlineRule) -> float:
+    """Note the mean terms of the outputs in the statistics, and return the row's loss."""
+    n, margins = len(row.margins), row.slopes  # The slopes are free until the step.
+    for k in range(n):
+        margins[k] = row.margins[k]
+    if rule.softmax:
+        to_log_odds(margins)
+    row_loss = values = squared_slopes = curvatures = 0.0
+    for k in range(n):
+        value, slope, curvature = scoring_terms(loss, rule, row.targets[k], margins[k])
+        row_loss += loss_share(rule, row.targets[k], value)
+        values, squared_slopes = values + value, squared_slopes + slope * slope
+        curvatures += curvature
+    observe_loss(stats, rule, values / n, squared_slopes / n, curvatures / n)
+    return row_loss
+
+
+@helper
+def _usual_weight(row: Row, stats: Array) -> float:
+    return min(row.weight, stats[WEIGHT] / stats[MEMORY])
+
+
+@helper
+def _is_jump(fields: Array, j: int, square: float) -> bool:
+    limit = JUMP * JUMP * fields[j, SQUARES]
+    return (square * min(fields[j, COUNT], 1.0) > limit) & (limit > 0)  # Faded like the others.
+
+
+@helper
+def _shrink_after_jumps(
+    row: Row, table: Table, stats: Array, loss: CompiledLoss, rule: OnlineRule
+) -> None:
+    """Scale a weight down as its column scales up (Ross, Mineiro and Langford, 2013).
+
+    Else the new, far larger pull would hold it where it is. A numeric target may bear the
+    weight out; a label cannot, as any margin has the right sign half of the time.
+    """
+    fields, drive, lag = table
+    for a in range(1, len(row.slots)):
+        j, square = row.slots[a], _usual_weight(row, stats) * row.values[a] ** 2
+        if not _is_jump(fields, j, square):
+            continue
+        factor = math.sqrt(fields[j, SQUARES] / (fields[j, COUNT] * square))
+        prox = prox_of(fields[j, PULL], j, stats[WEIGHT], rule)
+        for k, target in enumerate(row.targets):
+            old, before = weight_of(drive[j, k], prox), row.margins[k]
+            after = before - (1 - factor) * old * row.values[a]
+            is_borne_out = loss_terms(loss, target, before)[0] <= loss_terms(loss, target, after)[0]
+            if rule.classifies or not is_borne_out:
+                drive[j, k], row.margins[k] = drive_for(factor * old, prox), after
+                lag[j, k] *= factor
+
+
+@helper
+def _recentre(
+    row: Row, table: Table, stats: Array, rule: OnlineRule, centres: Array, uncentred: Array
+) -> None:
+    """Move the running means, with the intercept making up for it."""
+    fields, drive, lag = table
+    row.values[0], pull = rule.fit_intercept, fields[INTERCEPT, PULL] or 1.0
+    for a in range(len(row.slots) - 1, 0, -1):
+        j = row.slots[a]
+        if j >= len(centres) or math.isnan(centres[j]):
+            return
+        value, uncentred[j] = uncentred[j], 0.0
+        stays = value != 0 or 2 * fields[j, COUNT] >= stats[MEMORY]
+        shift = row.values[a] / stats[MEMORY] if stays else -centres[j]
+        prox = prox_of(fields[j, PULL], j, stats[WEIGHT], rule)
+        for k in range(drive.shape[1]):
+            drive[INTERCEPT, k] += pull * shift * weight_of(drive[j, k], prox)
+            lag[INTERCEPT, k] += fields[j, PULL] * prox[1] * shift * lag[j, k]
+        fields[j, COUNT] -= value == 0
+        fields[j, SQUARES] += 0.0 if stays else stats[WEIGHT] * shift * shift
+        row.values[a] = value - (centres[j] + shift)
+        centres[j] = centres[j] + shift if stays else math.nan
+
+
+@helper
+def _raise_pulls(row: Row, table: Table, stats: Array, rule: OnlineRule) -> tuple[float, float]:
+    """Count the row's values, keeping the weights.
+
+    Return how far a unit slope moves its margins, and the mean square of that for all rows.
+    """
+    (fields, drive, lag), spread = table, 0.0
+    width, curvature, entries, total = 0.0, stats[CURVATURE], stats[ENTRIES], stats[WEIGHT]
+    for a in range(len(row.slots)):
+        j, square = row.slots[a], row.weight * row.values[a] ** 2
+        old, squares, count = fields[j, PULL], fields[j, SQUARES] + square, fields[j, COUNT] + 1
+        # As a column grows, weights that suited its old scale must leave the average.
+        kept = min(1.0, fields[j, SQUARES] * count / (squares * max(count - 1, 1.0) + 1e-300))
+        fields[j, SQUARES], fields[j, COUNT] = squares, count
+        # Newton's pull, weakened so that steps fall as 1 / sqrt(t), which suits an average.
+        pull = curvature * squares * math.sqrt(entries / max(count, entries))
+        if pull < 1e-300:
+            continue
+        before, after = prox_of(old, j, total, rule), prox_of(pull, j, total, rule)
+        fields[j, PULL] = pull
+        for k in range(drive.shape[1]):
+            anchored = drive[j, k] + (pull - old) * weight_of(drive[j, k], before)
+            drive[j, k] = anchored if old else drive_for(drive[j, k], after)
+            lag[j, k] *= kept
+        width += square * after[1] + 0.0 * pull
+        spread += row.weight * square * after[1] * squares * after[1]
+    return width, spread / total
+
+
+@helper
+def _find_slopes(
+    row: Row,
+    table: Table,
+    stats: Array,
+    loss: CompiledLoss,
+    rule: OnlineRule,
+    width: float,
+    spread: float,
+) -> bool:
+    """Find each output's slope at the end of its step. Return whether all is finite.
+
+    Under L1 a weight at zero does not move at first, so the margin is a piecewise linear
+    function of the slope. Newton's method on that function finds the piece.
+    """
+    if rule.softmax:
+        to_log_odds(row.margins)
+    curvatures, check = 0.0, width
+    for k, target in enumerate(row.targets):
+        slope, move, reach = 0.0, 0.0, width
+        for attempt in range(_MAX_L1_ROUNDS if rule.l1 else 1):
+            if rule.l1:
+                last = reach
+                move, reach = _response(row, table, stats, rule, k, slope)
+                if attempt and reach == last:
+                    break
+            start = row.margins[k] + move + reach * slope
+            slope = smoothed_terms(loss, target, start, reach)[1]
+        slope *= trusted_share(rule, slope, spread)
+        row.slopes[k], check = slope, check + start + slope
+        if not rule.kinked:
+            curvatures += scoring_terms(loss, rule, target, start - reach * slope)[2]
+    observe_curvature(stats, rule, curvatures / len(row.targets))
+    return math.isfinite(check + stats[CURVATURE])
+
+
+@helper
+def _response(
+    row: Row, table: Table, stats: Array, rule: OnlineRule, k: int, slope: float
+) -> tuple[float, float]:
+    """Return how far a step with this slope moves a margin, and minus the derivative of that."""
+    fields, drive, _ = table
+    move = width = 0.0
+    for a in range(len(row.slots)):
+        j, value = row.slots[a], row.values[a]
+        if fields[j, PULL] > 0:
+            prox = prox_of(fields[j, PULL], j, stats[WEIGHT], rule)
+            stepped = drive[j, k] - row.weight * slope * value
+            move += value * (weight_of(stepped, prox) - weight_of(drive[j, k], prox))
+            width += row.weight * value * value * prox[1] * (abs(stepped) >= prox[0])
+    return move, width
+
+
+@helper
+def _descend(row: Row, table: Table, stats: Array, rule: OnlineRule) -> None:
+    fields, drive, lag = table
+    if len(row.slopes) == 1 and row.slopes[0] == 0:
+        return
+    for a in range(len(row.slots)):
+        j, value = row.slots[a], row.weight * row.values[a]
+        if fields[j, PULL] > 0:
+            prox = prox_of(fields[j, PULL], j, stats[WEIGHT], rule)
+            for k in range(len(row.slopes)):
+                before, after = drive[j, k], drive[j, k] - value * row.slopes[k]
+                drive[j, k] = after
+                lag[j, k] -= weight_of(after, prox) - weight_of(before, prox)
