@@ -17,7 +17,7 @@ from benchmarks.race.entrants import ENTRANTS
 from benchmarks.race.heats import run_fastsgd, run_peer
 from benchmarks.support import baseline, generated
 from benchmarks.support.fitting import fit
-from benchmarks.support.sizes import is_quick, rows
+from benchmarks.support.sizes import asv_cases, is_quick, rows
 
 _EXCESS = 1e-4
 _SHAPE = rows(200_000), 100
@@ -35,7 +35,7 @@ def _unit(unit: str) -> Callable[[Any], Any]:
 
 class ToExcess:
     param_names = "problem", "solver"
-    params: ClassVar = [list(_PROBLEMS), ["fastsgd", "gradient descent"]]
+    params: ClassVar = [asv_cases(_PROBLEMS), ["fastsgd", "gradient descent"]]
 
     def setup(self, problem: str, solver: str) -> None:
         self.problem = _PROBLEMS[problem](*_SHAPE)

@@ -45,7 +45,7 @@ def _real(name: str) -> Problem:
     """One class of the TF-IDF glosses against the rest, or flights on standardised columns."""
     if name == "glosses":
         X, classes = corpora.glosses("tfidf")
-        return Problem(X.sorted_indices(), np.where(classes == 6, 1.0, -1.0), "log_loss")
+        return Problem(X, np.where(classes == 6, 1.0, -1.0), "log_loss")
     flights = tables.flights()
     return Problem(scale(flights.X), flights.y)
 
@@ -115,7 +115,7 @@ def track_classes_epoch(case: str) -> Figure:
     if not (corpora.WORDNET if case == "glosses" else corpora.FASHION).exists():
         return skipped("its Debian package is not installed")
     X, classes = corpora.glosses("tfidf") if case == "glosses" else corpora.fashion()
-    problem = Problem(X.sorted_indices() if case == "glosses" else X / 255, classes)
+    problem = Problem(X if case == "glosses" else X / 255, classes)
     kinds = linear_model.SGDClassifier, SGDClassifier
     return _epoch_ratio(*(_epochs(problem, kind) for kind in kinds), repeats=2)
 

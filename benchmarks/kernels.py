@@ -11,12 +11,12 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.support import generated
 from benchmarks.support.passes import PASSES, one_pass
-from benchmarks.support.sizes import label, rows
+from benchmarks.support.sizes import asv_cases, label, rows
 
 _DENSE = [(rows(10**6), 10), (rows(200_000), 100), (rows(20_000), 1000)]
 _SPARSE = [(rows(200_000), 10**3), (rows(200_000), 10**5)]
 _SHAPES = {label(*shape): shape for shape in _DENSE + _SPARSE}
-_DTYPES = ["float64", "float32"]
+_DTYPES = asv_cases(["float64", "float32"])
 
 
 class _OnePass:
@@ -33,7 +33,7 @@ class _OnePass:
 
 class Dense(_OnePass):
     param_names = "kernel", "shape", "dtype"
-    params: ClassVar = [list(PASSES), [label(*shape) for shape in _DENSE], _DTYPES]
+    params: ClassVar = [list(PASSES), asv_cases(label(*shape) for shape in _DENSE), _DTYPES]
 
     def setup(self, kernel: str, shape: str, dtype: str) -> None:
         self._prepare(kernel, generated.well_conditioned(*_SHAPES[shape], dtype))
@@ -43,7 +43,7 @@ class Csr(_OnePass):
     """40 non-zeros a row."""
 
     param_names = "kernel", "shape", "dtype"
-    params: ClassVar = [list(PASSES), [label(*shape) for shape in _SPARSE], _DTYPES]
+    params: ClassVar = [list(PASSES), asv_cases(label(*shape) for shape in _SPARSE), _DTYPES]
 
     def setup(self, kernel: str, shape: str, dtype: str) -> None:
         self._prepare(kernel, generated.one_hot(*_SHAPES[shape], dtype=dtype))
@@ -51,7 +51,11 @@ class Csr(_OnePass):
 
 class Threads(_OnePass):
     param_names = "kernel", "shape", "threads"
-    params: ClassVar = [["parallel", "numpy"], [label(*shape) for shape in _DENSE], [1, 2, 4]]
+    params: ClassVar = [
+        ["parallel", "numpy"],
+        asv_cases(label(*shape) for shape in _DENSE),
+        [1, 2, 4],
+    ]
 
     def setup(self, kernel: str, shape: str, threads: int) -> None:
         if threads > cpu_count():

@@ -23,8 +23,8 @@ def _cases() -> Iterator[tuple[str, Any, str]]:
 
 def _row(track: Any, case: str) -> str:
     target: Target | None = track.targets[case]
-    figure: Figure = track(case)
-    unit = "" if track.unit == "ratio" else f" {track.unit}"
+    figure: Figure = track.measure(case)
+    unit = "" if track.figure_unit == "ratio" else f" {track.figure_unit}"
     if math.isnan(figure):
         value, verdict = "", "skipped"
     else:

@@ -41,9 +41,9 @@ def track_gradient_error(case: str) -> Figure:
 
 @tracker("ratio", {"within an epoch": None, "one step a call": None})
 def track_step_cost(case: str) -> Figure:
-    """Time of a step on 10,000 rows over a step on 100"""
+    """Time of a step on 100 rows over a step on 10,000"""
     problem, rng = generated.well_conditioned(_N_ROWS, _N_COLUMNS), np.random.default_rng(0)
-    sizes = _N_ROWS, _SMALL_BATCH
+    sizes = _SMALL_BATCH, _N_ROWS
     steps = [20 * _N_ROWS // size if case == "within an epoch" else 1 for size in sizes]
     descend = partial(minibatch_epoch, problem.X, problem.y, np.zeros(_N_COLUMNS), np.zeros(1))
     runs = (

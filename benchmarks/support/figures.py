@@ -10,6 +10,8 @@ from typing import Any, Self
 
 from threadpoolctl import threadpool_limits
 
+from benchmarks.support.sizes import asv_cases
+
 
 class Figure(float):
     """A measurement with what lies behind it. NaN, which asv shows as n/a, means skipped."""
@@ -29,6 +31,8 @@ class Target:
     at_most: float = math.inf
 
     def __str__(self) -> str:
+        if -math.inf < self.at_least and self.at_most < math.inf:
+            return f"{self.at_least:g} to {self.at_most:g}"
         return f"≥ {self.at_least:g}" if self.at_most == math.inf else f"≤ {self.at_most:g}"
 
     def verdict(self, figure: Figure) -> str:
@@ -37,23 +41,39 @@ class Target:
         return "undecided" if figure.is_lower_bound else "MISSED"
 
 
+def as_cost(figure: float, target: Target) -> float:
+    """Return the inverse of a figure that should be high, and the error of one within a band."""
+    if target.at_least == -math.inf:
+        return figure
+    if target.at_most < math.inf:
+        return abs(figure - (target.at_least + target.at_most) / 2)
+    return 1 / figure if figure else math.inf
+
+
 def tracker(
     unit: str, cases: Mapping[str, Target | None], needs: tuple[str, ...] = ()
 ) -> Callable[[Callable[[str], Figure]], Any]:
     """Make ``function(case)`` an asv benchmark, with BLAS and OpenMP held to one thread.
 
     The first line of its docstring is its title. It is skipped without the modules it needs.
+    asv takes lower for better, so it gets each figure `as_cost`; ``measure`` gives it as it is.
     """
+    usual = next(filter(None, cases.values()), Target())  # for the cases that have none
 
     def decorate(function: Callable[[str], Figure]) -> Any:
-        @wraps(function)
-        def track(case: str) -> Figure:
+        def measure(case: str) -> Figure:
             if absent := [module for module in needs if not find_spec(module)]:
                 return skipped(f"{', '.join(absent)} not installed")
             with threadpool_limits(1):
                 return function(case)
 
-        vars(track).update(unit=unit, params=[list(cases)], param_names=["case"])
+        @wraps(function)
+        def track(case: str) -> float:
+            return as_cost(measure(case), cases[case] or usual)
+
+        asv_unit = unit if usual.at_least == -math.inf else f"{unit}, as a cost"
+        vars(track).update(unit=asv_unit, params=[asv_cases(cases)], param_names=["case"])
+        vars(track).update(measure=measure, figure_unit=unit)
         vars(track).update(targets=MappingProxyType(cases))  # asv would write a dict as JSON.
         return track
 

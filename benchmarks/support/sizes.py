@@ -2,8 +2,12 @@
 
 import os
 import sys
+from collections.abc import Iterable
+from typing import TypeVar
 
 import psutil
+
+T = TypeVar("T")
 
 _VARIABLE = "FASTSGD_QUICK_BENCHMARKS"  # In the environment, so that child processes follow.
 
@@ -18,6 +22,11 @@ def is_quick() -> bool:
 
 def rows(full_size: int) -> int:
     return full_size // 20 if is_quick() else full_size
+
+
+def asv_cases(cases: Iterable[T]) -> list[T]:
+    """Return all cases, or in a quick run the first: asv starts a process for each."""
+    return list(cases)[: 1 if is_quick() else None]
 
 
 def label(n_rows: int, n_columns: int) -> str:
