@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from joblib import cpu_count
+from numba.core import event
 
 from fastsgd._compilation import Array
 from fastsgd.datasets import load_houses
@@ -15,7 +16,7 @@ from fastsgd.schedules import Schedule
 _N_ROWS, _N_COLUMNS, _N_FACTORS = 200_000, 50, 5
 _BATCH_SIZE = 16
 _EXCESS = 1e-3
-_BUDGETS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64  # Epochs
+_BUDGETS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384  # Epochs
 
 
 class _Finish(NamedTuple):
@@ -40,12 +41,11 @@ class _Race:
     def _loss(self, coef: Array, intercept: Any) -> float:
         return float(np.mean((self.X @ coef + intercept - self.y) ** 2))
 
-    def falling_rate(self, batch_size: int, n_threads: int = 1) -> Schedule:
+    def falling_rate(self, batch_size: int) -> Schedule:
         """Start at a safe rate, and end as 1 / (least curvature * step), as the theory advises."""
         least, most = self.curvatures[0], self.curvatures[-1]
         first = 0.5 / (most + self.curvatures.sum() / batch_size)
-        # Threads average their models, so each row moves the mean that much less.
-        return lambda step: first / (1 + first * least * step / n_threads)
+        return lambda step: first / (1 + first * least * step)
 
     def entrants(self, n_threads: int) -> dict[str, dict[str, Any]]:
         best_step = 2 / (self.curvatures[0] + self.curvatures[-1])
@@ -56,7 +56,7 @@ class _Race:
                 "batch_size": _BATCH_SIZE,
             },
             f"parallel, n_jobs={n_threads}": {
-                "learning_rate": self.falling_rate(1, n_threads),
+                "learning_rate": self.falling_rate(1),
                 "n_jobs": n_threads,
             },
             "automatic": {},
@@ -103,21 +103,46 @@ def _show_race(n_rows: int) -> None:
     )
     print(f"to an excess of {_EXCESS:g} (the loss over the exact least-squares loss, minus 1)\n")
     print(f"  {'descent':<20}{'epochs':>8}{'seconds':>10}{'excess':>10}")
+    finishes = {}
     for name, options in race.entrants(min(cpu_count(), 4)).items():
-        epochs, seconds, excess = race.run(options)
+        epochs, seconds, excess = finishes[name] = race.run(options)
         short = "" if excess <= _EXCESS else "  not there yet"
         print(f"  {name:<20}{epochs:>8}{seconds:>10.3f}{excess:>10.1e}{short}", flush=True)
+    _show_leads(finishes)
     print(
-        "\nThe automatic solver picks its steps and stops by itself; each of its epochs is a"
-        "\nstochastic pass and an exact one. The others are given rates from the exact curvature"
-        "\n(full-batch descent, the optimal fixed step) and are stopped once they get there."
-        "\nTimes are of a whole fit, without compilation."
+        "\nThe automatic solver picks its method and its steps, and stops by itself. The others are"
+        "\ngiven rates from the exact curvature (full-batch descent, the optimal fixed step) and"
+        "\nare stopped once they get there. Times are of a whole fit, without compilation."
     )
 
 
+def _show_leads(finishes: dict[str, _Finish]) -> None:
+    baseline = finishes["full-batch"]
+    bound = "" if baseline.excess <= _EXCESS else "over "
+    print("\nThe lead over full-batch gradient descent (its time over theirs)\n")
+    for name, finish in finishes.items():
+        if finish is not baseline and finish.excess <= _EXCESS:
+            print(f"  {name:<20}{bound}{baseline.seconds / finish.seconds:.1f} times")
+
+
+class _CompilationNotice(event.Listener):
+    """Says why the first run is slow. Code that is loaded from the cache raises no event."""
+
+    said = False
+
+    def on_start(self, _: Any) -> None:
+        if not self.said:
+            print("Compiling, for some seconds at a time. Later runs use the cache.\n", flush=True)
+        self.said = True
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
 def main(n_rows: int = _N_ROWS) -> None:
-    _show_houses()
-    _show_race(n_rows)
+    with event.install_listener("numba:compile", _CompilationNotice()):
+        _show_houses()
+        _show_race(n_rows)
 
 
 if __name__ == "__main__":

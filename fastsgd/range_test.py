@@ -14,7 +14,7 @@ from fastsgd._compilation import Array
 from fastsgd._data.blocks import Block
 from fastsgd._data.inputs import is_dask, read_block
 from fastsgd._data.sources import MemorySource
-from fastsgd._solvers.scheduled import ScheduledOptions
+from fastsgd._solvers.scheduled import BLOW_UP, ScheduledOptions
 from fastsgd._training.settings import CONSTRAINTS, Settings, check_parameter, draw_seed
 from fastsgd.kernels._epochs import run_epoch, summed_loss
 from fastsgd.kernels._matrices import entries_per_row
@@ -28,6 +28,7 @@ __all__ = ["RangeTestResult", "lr_range_test"]
 _RISE, _STAGE_ROWS, _MAX_STAGES = 10**0.2, 128, 200
 _UNMOVED = 1e-3  # It starts at a rate that changes the objective by less than this share,
 _DIVERGED = 4.0  # and ends at this many times the first objective.
+_DIVERGENCE_PRECISION = 1.05  # Near the limit, the shuffle alone decides within about this factor.
 # A large table is sampled thinly, so that the test costs less than two of its epochs.
 # A smaller one can afford a sample that also steadies heavy tails.
 _LARGE_TABLE, _THIN_ROWS, _AMPLE_ROWS, _AMPLE_ENTRIES = 1 << 19, 1 << 12, 1 << 16, 1 << 21
@@ -50,7 +51,7 @@ class RangeTestResult:
     steepest : float
         The rate at which the objective fell fastest against ``log(rate)``.
     diverges_at : float
-        The rate at which the sweep blew up; infinity if it never did.
+        The lowest rate at which the sweep or a short fit blew up; infinity if none did.
     suggestion : float
         The ``eta0`` to use with ``learning_rate="constant"``.
     """
@@ -117,6 +118,8 @@ def lr_range_test(
         # Without divergence, the sweep went far beyond the rates that did anything.
         top = diverges_at if diverges_at < math.inf else 100 * rates[np.argmin(losses)]
         suggestion = _confirm(bench, top, int(epochs))
+        if diverges_at < math.inf:
+            diverges_at = _divergence(bench, suggestion, diverges_at, int(epochs))
     falls = np.convolve(-np.gradient(losses), [1, 2, 1])[1:-1]
     steepest = float(rates[np.argmax(falls[: np.argmin(losses) + 1])])
     return RangeTestResult(rates, losses, steepest, diverges_at, suggestion)
@@ -293,6 +296,18 @@ def _confirm(bench: _Bench, top: float, epochs: int) -> float:
         if not others:  # A narrow valley: its bottom may lie on either side.
             attempt(edge + step)
     return float(top * 2 ** good()[0])
+
+
+def _divergence(bench: _Bench, safe: float, top: float, epochs: int) -> float:
+    """Return the lowest rate, up to ``top``, at which a fit blows up.
+
+    The sweep stays only briefly at each rate, so it passes that one before the loss shows it.
+    """
+    orders, limit = [bench.draw_epoch() for _ in range(epochs)], BLOW_UP * abs(bench.first_score)
+    while top > _DIVERGENCE_PRECISION * safe:
+        rate = max(top / 2, math.sqrt(safe * top))
+        safe, top = (safe, rate) if bench.fit(orders, rate) > limit else (rate, top)
+    return top
 
 
 def _nothing_to_learn() -> ValueError:

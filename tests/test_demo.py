@@ -29,6 +29,12 @@ def test_demo_fits_the_houses_and_races(capsys):
         assert excess >= 1e-3 if short else excess <= 1e-3
         assert not short or name == "full-batch"
 
+    seconds = {name: float(time) for name, _, time, _, _ in RESULT.findall(printed)}
+    leads = dict(re.findall(r"^  (\S.*?) +(?:over )?(\d+\.\d) times$", printed, re.M))
+    assert list(leads) == list(seconds)[:-1]
+    for name, lead in leads.items():
+        assert seconds["full-batch"] / float(lead) == pytest.approx(seconds[name], 0.2, 1e-3)
+
 
 def test_demo_refuses_unknown_arguments():
     run = subprocess.run(

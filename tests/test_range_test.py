@@ -52,6 +52,16 @@ def test_the_sweep_and_its_marks():
     assert 0.1 < result.diverges_at < 1  # The theory for Gaussian rows gives about 2 / (d + 3).
 
 
+def test_the_mark_of_divergence_is_where_a_fit_diverges():
+    generator = np.random.default_rng(0)
+    X = generator.normal(size=(2000, 20))
+    y = X @ generator.normal(size=20) + generator.normal(size=2000)
+    mark = lr_range_test(SGDRegressor(), X, y, random_state=0).diverges_at
+    assert mark == pytest.approx(2 / (20 + 3), rel=0.1)
+    assert squared_error(SGDRegressor(), X, y, 0.9 * mark) < np.inf
+    assert squared_error(SGDRegressor(), X, y, 1.1 * mark) == np.inf
+
+
 def test_steady_across_seeds_and_near_the_best_on_a_real_table():
     X, y = load_diabetes(return_X_y=True)
     rates = [suggest(SGDRegressor(), scale(X), y, seed) for seed in range(10)]
