@@ -99,7 +99,7 @@ def _on_cluster() -> tuple[Run, ...]:
     return tuple(runs)
 
 
-@tracker("ratio", {"flights": None}, (*_NEEDS, "dask_ml"))
+@tracker("ratio", {"flights": Target(1)}, (*_NEEDS, "dask_ml"))
 def track_incremental_time(case: str) -> Figure:
     """Two workers: time of 20 passes of dask-ml's `Incremental` / that of a default `fit`"""
     return ratio(*(run.seconds for run in _on_cluster()))
