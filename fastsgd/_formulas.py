@@ -1,15 +1,45 @@
 """The built-in losses as compiled code: each gives its value, slope and curvature at a margin.
 
-All have the arguments (y, z, parameter, width). A loss with kinks also smooths itself:
-into its Moreau envelope for a positive width, and by a barrier for a negative one.
+All have the arguments (y, z, parameter, width). For a positive width, a piecewise loss
+gives the terms of its Moreau envelope.
 """
 
 import math
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from fastsgd._compilation import helper
 
 Terms: TypeAlias = tuple[float, float, float]  # value, slope, curvature
+
+
+class Ramp(NamedTuple):
+    """max(u * e - softness * u^2 / 2) over low <= u <= high, for e = shift + sign * (z - y).
+
+    A sign of zero stands for the excess of a classifier, e = shift - y * z.
+    """
+
+    sign: float
+    shift: float
+    low: float
+    high: float
+    softness: float
+
+
+def ramps_of(formula: str, parameter: float) -> list[Ramp]:
+    """Return the ramps that add up to a loss; none if it is smooth."""
+    sides = 1.0, -1.0
+    return {
+        "absolute_error": [Ramp(1.0, 0.0, -1.0, 1.0, 0.0)],
+        "quantile": [Ramp(1.0, 0.0, -parameter, 1 - parameter, 0.0)],
+        "huber": [Ramp(1.0, 0.0, -parameter, parameter, 1.0)],
+        "epsilon_insensitive": [Ramp(side, -parameter, 0.0, 1.0, 0.0) for side in sides],
+        "squared_epsilon_insensitive": [
+            Ramp(side, -parameter, 0.0, math.inf, 0.5) for side in sides
+        ],
+        "hinge": [Ramp(0.0, parameter, 0.0, 1.0, 0.0)],
+        "squared_hinge": [Ramp(0.0, 1.0, 0.0, math.inf, 0.5)],
+        "modified_huber": [Ramp(0.0, 1.0, 0.0, 4.0, 0.5)],
+    }.get(formula, [])
 
 
 @helper
@@ -21,8 +51,6 @@ def _ramp(
     ``sign`` is the derivative of ``excess`` in z. The piecewise losses have this form,
     and the Moreau envelope of one just adds the width to its softness.
     """
-    if width < 0:
-        return _barrier_ramp(excess, sign, low, high, softness, -width)
     softness += width
     if excess <= softness * low:
         slope, curvature = low, 0.0
@@ -34,42 +62,9 @@ def _ramp(
 
 
 @helper
-def _barrier_ramp(
-    excess: float, sign: float, low: float, high: float, softness: float, height: float
-) -> Terms:
-    """The ramp with height * (log(u - low) + log(high - u)) added inside its maximum."""
-    span = high - low
-    bound, inward = (high, -1.0) if 2 * excess > softness * (low + min(high, 1e300)) else (low, 1.0)
-    pull = inward * (excess - softness * bound)
-    # The distance of u from its nearer bound. The guess is exact for no softness or one bound.
-    push = 2 * height / span
-    if pull > push:
-        near = (pull - push + math.sqrt((pull - push) ** 2 + 4 * softness * height)) / (
-            2 * softness
-        )
-    else:
-        near = 2 * height / (push - pull + math.sqrt(pull**2 + push**2 + 4 * softness * height))
-    for _ in range(8):
-        closeness, far_closeness = 1 / near, 1 / (span - near)
-        curvature = 1 / (softness + height * closeness * closeness + height * far_closeness**2)
-        step = (pull - softness * near + height * (closeness - far_closeness)) * curvature
-        near += step
-        if abs(step) <= 1e-9 * near:
-            break
-    slope, far = bound + inward * near, span - near if span < math.inf else 1.0
-    value = slope * (excess - softness * slope / 2) + height * math.log(near * far)
-    return value, sign * slope, curvature
-
-
-@helper
 def _tube(residual: float, epsilon: float, high: float, softness: float, width: float) -> Terms:
-    """A ramp on each side. Only under a barrier does the far one count."""
-    size, sign = abs(residual), math.copysign(1.0, residual)
-    near = _ramp(size - epsilon, sign, 0.0, high, softness, width)
-    if width >= 0:
-        return near
-    far = _barrier_ramp(-size - epsilon, -sign, 0.0, high, softness, -width)
-    return near[0] + far[0], near[1] + far[1], near[2] + far[2]
+    """A ramp on each side, of which only the nearer can count."""
+    return _ramp(abs(residual) - epsilon, math.copysign(1.0, residual), 0.0, high, softness, width)
 
 
 @helper

@@ -12,7 +12,7 @@ from numba.core.errors import NumbaError
 
 from fastsgd import _formulas
 from fastsgd._compilation import FLAGS, Array, compile_cached
-from fastsgd._formulas import Terms
+from fastsgd._formulas import Ramp, Terms
 
 __all__ = ["Loss", "get_loss"]
 
@@ -105,8 +105,9 @@ class Loss:
         return False
 
     @property
-    def _has_barrier(self) -> bool:
-        return False
+    def ramps(self) -> list[Ramp]:
+        """The piecewise quadratic terms that add up to the loss, where those are known."""
+        return []
 
     def check_targets(self, y: Array) -> None:
         """Raise a ValueError if ``y`` holds a target that this loss does not accept."""
@@ -208,8 +209,8 @@ class _BuiltIn(Loss):
         return self.value.formula not in _SMOOTH
 
     @property
-    def _has_barrier(self) -> bool:
-        return self.is_piecewise
+    def ramps(self) -> list[Ramp]:
+        return _formulas.ramps_of(self.value.formula, self.value.parameter)
 
     @property
     def has_bounded_slope(self) -> bool:

@@ -45,10 +45,9 @@ def test_smoothed_terms(name):
                 lambda p, y=y, z=z: terms(name, y, p, 0.0)[0] + (z - p) ** 2 / 0.74, tol=1e-13
             )
             assert terms(name, y, z, 0.37)[0] == pytest.approx(envelope.fun, abs=1e-9)
-            for width in (0.37, -0.2, -1e-3):
+            for width in (0.37, 1e-3):
                 change = terms(name, y, z + 1e-7, width) - terms(name, y, z - 1e-7, width)
                 assert_allclose(terms(name, y, z, width)[1:], change[:2] / 2e-7, 1e-5, 1e-6)
-            assert terms(name, y, z, -1e-12)[0] == pytest.approx(terms(name, y, z, 0.0)[0], 0, 1e-9)
 
 
 @pytest.mark.parametrize(("loss", "target"), [("poisson", -1), ("gamma", 0), ("tweedie", -0.5)])
@@ -86,7 +85,7 @@ def test_a_new_loss_follows_its_built_in_twin_and_compiles_no_kernel():
         options = {"learning_rate": "constant", "tol": None, "max_iter": 3, "random_state": 0}
         return parameters_of(SGDRegressor(loss, **options).fit(X, y))
 
-    kernels = descent.descend, passes.measure, passes.describe_rows
+    kernels = descent.descend, passes.gradient_pass
     built_in, compiled = fit("squared_error"), [len(kernel._variants) for kernel in kernels]
     assert_allclose(fit(Loss(lambda y, z: (z - y) ** 2 / 2, lambda y, z: z - y)), built_in, 1e-12)
     assert [len(kernel._variants) for kernel in kernels] == compiled

@@ -22,14 +22,14 @@ class Source(Protocol):
         Blocks may also run at once from the same state, and be joined by its ``merged_with``.
         """
 
-    def transformed(self, function: Callable[..., Block], *arguments: Any) -> "Source":
-        """Return the source of the blocks ``function(block, *arguments)``."""
+    def transformed(self, function: Callable[..., Any], *arguments: Any) -> "Source":
+        """Return the source of the ``function(block, *arguments)``: blocks, or tables."""
 
 
 class MemorySource:
     in_memory = True
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: Any) -> None:
         self.block = block
 
     def total(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -38,7 +38,7 @@ class MemorySource:
     def sweep(self, function: Callable[..., Any], state: Any, *arguments: Any) -> Any:
         return function(self.block, state, *arguments)
 
-    def transformed(self, function: Callable[..., Block], *arguments: Any) -> "MemorySource":
+    def transformed(self, function: Callable[..., Any], *arguments: Any) -> "MemorySource":
         return MemorySource(function(self.block, *arguments))
 
 
@@ -58,5 +58,5 @@ class StreamSource:
             state = function(block, state, *arguments)
         return state
 
-    def transformed(self, function: Callable[..., Block], *arguments: Any) -> "StreamSource":
+    def transformed(self, function: Callable[..., Any], *arguments: Any) -> "StreamSource":
         return StreamSource(lambda: (function(block, *arguments) for block in self._blocks()))

@@ -1,48 +1,100 @@
-"""``learning_rate="auto"``: the choice between the primal and the dual solver."""
+"""``learning_rate="auto"``: all outputs on their way to the optimum together."""
+
+from typing import Any
 
 import numpy as np
 
 from fastsgd._compilation import Array
-from fastsgd._data.sources import MemorySource, Source
+from fastsgd._data.dataset import Dataset
 from fastsgd._objective.problem import Problem
-from fastsgd._solvers.dual import DualSolver
-from fastsgd._solvers.dual_metric import typical_entry
-from fastsgd._solvers.ground import Ground
-from fastsgd._solvers.online import NEWTON_LIMIT
-from fastsgd._solvers.pilot import fly_pilot
-from fastsgd._solvers.preconditioning import FULL_LIMIT, ROW_SAMPLE_ENTRIES
-from fastsgd._solvers.primal import PrimalSolver
-from fastsgd._solvers.solver import AutomaticOptions, Solver
+from fastsgd._objective.scheduling import Task, run
+from fastsgd._solvers.assembly import Assembly
+from fastsgd._solvers.handover import handover
+from fastsgd._solvers.plateau import Plateau
+from fastsgd._solvers.sdca import ProxSDCA
+from fastsgd._solvers.solver import AutomaticOptions, Verdict
 
-_EVEN_COLUMNS = 100.0
-
-
-def automatic_solver(
-    source: Source, problem: Problem, options: AutomaticOptions, start: Array | None
-) -> Solver:
-    if start is None and isinstance(source, MemorySource) and options.batch_size == "auto":
-        pilot = fly_pilot(source.block, problem, options)
-        if pilot is not None:
-            ground = Ground(source, problem, pilot.model)
-            if ground.first.objective <= 2 * pilot.constant_objective:
-                return PrimalSolver(ground, options, pilot.preconditioner)
-    ground = Ground(source, problem, start)
-    dual = source.in_memory and (problem.penalty.l1 or problem.penalty.l2) and _suits_dual(ground)
-    return DualSolver(ground, options) if dual else PrimalSolver(ground, options)
+_OUT_OF_EPOCHS = "Maximum number of iteration reached before convergence. Raise max_iter or tol."
+_STALLED = (
+    "The solver stalled before it could confirm an excess within tol. Raise tol or "
+    "alpha; with a loss of your own, check that it is convex and its derivative right."
+)
 
 
-def _suits_dual(ground: Ground) -> bool:
-    """With many columns, rows end on or near a kink, so the curvature says little about a step."""
-    n_rows, loss = ground.summary.n_rows, ground.problem.loss
-    n_columns = int(np.count_nonzero(ground.first.curvature.second))
-    if ground.problem.penalty.l1:
-        if not (loss.is_piecewise and ground.sparse and n_columns > FULL_LIMIT):
-            return False
-        # Its steps for L1 are slow along columns far larger than the rest.
-        curvature, typical = ground.first.curvature, ground.objective.source.total(typical_entry)
-        return curvature.second.max() <= _EVEN_COLUMNS * curvature.total * typical**2
-    if loss.is_piecewise:
-        return n_columns > min(max(n_rows, NEWTON_LIMIT), FULL_LIMIT)
-    # The primal solver needs all rows in its preconditioner here, and a new one if the loss bends.
-    cheap = loss.constant_hessian and ground.summary.n_entries <= ROW_SAMPLE_ENTRIES
-    return not (cheap or ground.sparse) and n_columns > max(4 * n_rows, FULL_LIMIT)
+class AutomaticSolver:
+    """In an epoch every unfinished problem advances once, and they share their reads of X."""
+
+    def __init__(
+        self, dataset: Dataset, problem: Problem, options: AutomaticOptions, start: Array | None
+    ) -> None:
+        self._dataset, self._options = dataset, options
+        self._assembly = assembly = Assembly(dataset, problem, options)
+        starts = (
+            [None] * assembly.n_problems
+            if start is None
+            else np.split(dataset.to_solver(start), assembly.n_problems)
+        )
+        self._solvers = run(
+            dataset.source, (assembly.solver(k, start) for k, start in enumerate(starts))
+        )
+        self._plateau, self._has_plateaued = Plateau(), False
+        self.n_rows, self.finished = dataset.n_rows, False
+
+    @property
+    def name(self) -> str:
+        return ", ".join(dict.fromkeys(str(solver.method) for solver in self._solvers))
+
+    @property
+    def rate(self) -> float:
+        return self._solvers[0].rate
+
+    @property
+    def objective(self) -> float:
+        return sum(solver.objective for solver in self._solvers)
+
+    @property
+    def model(self) -> Array:
+        return self._dataset.to_caller([solver.model for solver in self._solvers])
+
+    @property
+    def converged(self) -> bool:
+        return self._has_plateaued or all(
+            solver.verdict is Verdict.CONVERGED for solver in self._solvers
+        )
+
+    @property
+    def shortfall(self) -> str:
+        return (
+            _STALLED
+            if any(solver.verdict is Verdict.STALLED for solver in self._solvers)
+            else _OUT_OF_EPOCHS
+        )
+
+    def run_epoch(self) -> None:
+        running = [k for k, solver in enumerate(self._solvers) if solver.verdict is Verdict.GO_ON]
+        run(self._dataset.source, map(self._epoch, running))
+
+    def _epoch(self, k: int) -> Task[None]:
+        yield from self._solvers[k].epoch()
+        solver = self._solvers[k]
+        if isinstance(solver, ProxSDCA) and solver.verdict is Verdict.STALLED:
+            # It has spent what Newton's method should cost, so this at most doubles the time.
+            start = (
+                solver.model
+                if solver.objective < self._assembly.baselines[k].typical_loss
+                else None
+            )
+            self._solvers[k] = yield from self._assembly.newton(k, start)
+
+    def review(self, validation_score: float | None) -> None:
+        tol, patience = self._options.tol, self._options.patience
+        if tol is None:
+            return
+        if validation_score is not None:
+            self._has_plateaued = self._plateau.reached(-validation_score, tol, patience)
+        self.finished = self._has_plateaued or all(
+            solver.verdict is not Verdict.GO_ON for solver in self._solvers
+        )
+
+    def conclude(self) -> dict[str, Any]:
+        return handover(self._assembly, self._solvers)

@@ -7,87 +7,128 @@ from typing import NamedTuple
 import numpy as np
 
 from fastsgd._compilation import Array
-from fastsgd._solvers.objective import Objective, Point
+from fastsgd._data.design import RowSet
+from fastsgd._objective.datafit import Terms
+from fastsgd._objective.objective import Iterate, Objective, sum_over_terms
+from fastsgd._objective.requests import Snapshot
+from fastsgd._objective.scheduling import Task
 
 _MAX_TRIALS = 40
 _FLAT_ENOUGH = 0.3  # A trial is taken once its slope is this fraction of the first.
+_MOST_GROWTH = 10.0  # of the length, from one trial to the next
+_NEGLIGIBLE_GAIN = 0.1  # The search ends once it could add at most this share to its gain.
 
 
 class Trial(NamedTuple):
     length: float
-    point: Point
+    value: float  # infinite if anything overflowed
     slope: float
+    smoothing_gap: float
+    point: Iterate | None  # if the trial took a pass
 
 
-def line_search(objective: Objective, start: Point, move: Array, noise: float) -> Trial:
-    """Return a point near the lowest along ``move``, or ``start`` at length zero.
+class Line:
+    """The objective along a move. A trial takes a pass, unless the start has its margins."""
 
-    Each trial is a pass; as a rule the first, at length one, is taken. Values
-    within ``noise`` count as equal, so that slopes lead on where values cannot.
+    def __init__(
+        self, objective: Objective, start: Iterate, move: Array, changes: Array | None
+    ) -> None:
+        self.objective, self.start, self.move, self.changes = objective, start, move, changes
+        self.first = self._measured(0.0, start, side=1)
+
+    def snapshot_at(self, length: float) -> Snapshot:
+        margins = self.start.snapshot.margins
+        if margins is not None and self.changes is not None:
+            margins = margins + length * self.changes
+        return Snapshot(self.start.datafit, self.start.model + length * self.move, margins)
+
+    def trial(self, length: float) -> Task[Trial]:
+        start, changes, margins = self.start, self.changes, self.start.snapshot.margins
+        if changes is None or margins is None:
+            moments = start.moments if start.datafit.loss.constant_hessian else None
+            point = yield from self.objective.at(self.snapshot_at(length), moments)
+            return self._measured(length, point, side=-1)
+
+        def margins_of(rows: RowSet) -> Array:
+            return margins[:, rows] + length * changes[:, rows]
+
+        def totals_of(rows: RowSet, terms: Terms) -> Array:
+            return np.append(terms.totals, np.vdot(terms.slopes, changes[:, rows]))
+
+        table, penalty = self.objective.dataset.table, self.objective.penalty
+        _, value, _, gap, slope = sum_over_terms(
+            table, start.datafit, len(changes), margins_of, totals_of
+        )
+        model = start.model + length * self.move
+        value += penalty.value(model)
+        slope += np.vdot(penalty.l2 * model, self.move) + penalty.lasso_slope(model, self.move, -1)
+        return Trial(length, value if math.isfinite(value + slope) else math.inf, slope, gap, None)
+
+    def _measured(self, length: float, point: Iterate, side: int) -> Trial:
+        slope = float(np.vdot(point.gradient, self.move))
+        slope += self.objective.penalty.lasso_slope(point.model, self.move, side)
+        return Trial(
+            length, point.value if point.is_finite else math.inf, slope, point.smoothing_gap, point
+        )
+
+
+def line_search(line: Line, noise: float) -> Task[Trial]:
+    """Return a trial near the lowest along the line, or its start.
+
+    As a rule the first, at length one, is taken. Values within ``noise``
+    count as equal, so that slopes lead on where values cannot.
     """
-    l1, quadratic = objective.problem.penalty.l1, objective.problem.loss.constant_hessian
-    first = low = Trial(0.0, start, _slope(start, move, l1, side=1))
+    has_l1 = line.objective.penalty.l1 is not None
+    is_parabola = line.start.datafit.loss.constant_hessian and not has_l1
+    first = low = line.first
     if not first.slope < 0:
         return first
     high, length, bracket = None, 1.0, math.inf
     for _ in range(_MAX_TRIALS):
-        point = objective.at(start.model + length * move, start.curvature if quadratic else None)
-        trial = Trial(length, point, _slope(point, move, l1, side=-1))
-        if quadratic and not l1 and (lowest := _lowest_of_parabola(first, trial)):
+        trial = yield from line.trial(length)
+        if is_parabola and (lowest := _lowest_of_parabola(first, trial)):
             return lowest
-        descended = point.is_finite and point.value <= low.point.value + noise
+        descended = trial.value <= low.value + noise
         if descended and abs(trial.slope) <= -_FLAT_ENOUGH * first.slope:
             return trial
-        if descended and trial.slope < 0:
-            low = trial
-        else:
-            high = trial
+        low, high = (trial, high) if descended and trial.slope < 0 else (low, trial)
         if high is None:
-            if l1:
+            if has_l1:
                 break  # Going further would give up the zeros that the move ends on.
-            length *= min(10.0, first.slope / min(first.slope - low.slope, first.slope / 10))
+            length *= first.slope / min(first.slope - low.slope, first.slope / _MOST_GROWTH)
             continue
-        best = min(low, high, key=lambda t: t.point.value if t.point.is_finite else math.inf)
-        width = high.length - low.length
-        if best.length and -low.slope * width <= 0.1 * (start.value - best.point.value):
+        best, width = min(low, high, key=lambda trial: trial.value), high.length - low.length
+        if best.length and -low.slope * width <= _NEGLIGIBLE_GAIN * (first.value - best.value):
             return best
         length = _between(low, high) if width < bracket / 2 else _halfway(low, high)
         bracket = width
     return low
 
 
-def _slope(point: Point, move: Array, l1: float, side: int) -> float:
-    """Return the derivative along the move, just after (1) or just before (-1) the point."""
-    slope = float(point.gradient @ move)
-    if l1:
-        coef, move = point.model[:-1], move[:-1]
-        slope += l1 * float(np.where(coef == 0, side * np.abs(move), np.sign(coef) * move).sum())
-    return slope
-
-
 def _lowest_of_parabola(first: Trial, trial: Trial) -> Trial | None:
     """For a quadratic, the gradient is linear along the move, so the minimum needs no pass."""
-    bend = trial.slope - first.slope
-    if not (bend > 0 and 0.1 < -first.slope / bend < 10 and abs(trial.slope) > 0.01 * bend):
+    bend, near, far = trial.slope - first.slope, trial.point, first.point
+    in_reach = bend > 0 and 1 / _MOST_GROWTH < -first.slope / bend < _MOST_GROWTH
+    if not (near and far and in_reach and abs(trial.slope) > 0.01 * bend):
         return None
-    back, near, far = trial.slope / bend, trial.point, first.point
+    back = trial.slope / bend
     value = max(near.value - trial.length * back * trial.slope / 2, 0.0)
     point = replace(
         near,
-        model=near.model + back * (far.model - near.model),
+        snapshot=Snapshot(near.datafit, near.model + back * (far.model - near.model)),
         gradient=near.gradient + back * (far.gradient - near.gradient),
         objective=value,
         value=value,
     )
-    return Trial(trial.length * (1 - back), point, 0.0)
+    return Trial(trial.length * (1 - back), value, 0.0, 0.0, point)
 
 
 def _between(low: Trial, high: Trial) -> float:
     """Guess the minimum from where the tangents at the two ends cross."""
-    if not (high.point.is_finite and high.slope > 0):
+    if not (high.value < math.inf and high.slope > 0):
         return _halfway(low, high)
     width, turn = high.length - low.length, high.slope - low.slope
-    crossing = (high.slope - (high.point.value - low.point.value) / width) / turn
+    crossing = (high.slope - (high.value - low.value) / width) / turn
     secant = -low.slope / turn
     if crossing < 0.45:  # The slope turns early, as at a kink.
         fraction = max(crossing, 1e-6)

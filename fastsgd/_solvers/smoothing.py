@@ -1,102 +1,207 @@
-"""Making a loss with kinks or flat stretches fit for curvature-based steps."""
+"""Steering the smoothing of a loss from one Newton step to the next."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from fastsgd._data.blocks import Block
-from fastsgd._solvers.ground import Ground
-from fastsgd._solvers.objective import Anchor, Objective, Point, in_slices
+from fastsgd._data.design import RowSet
+from fastsgd._objective.baseline import Baseline
+from fastsgd._objective.datafit import Barrier, Datafit, Envelope
+from fastsgd._objective.objective import Iterate, Moments, Objective
+from fastsgd._objective.requests import ImpliedDuals, Snapshot
+from fastsgd._objective.scheduling import Task
+from fastsgd._solvers.line_search import Line, Trial
+from fastsgd._solvers.steps import Step
+from fastsgd.kernels._passes import Smoothing
 
-_NARROWING = 3.0
-_LEAST_DAMPING = 1e-15
-_FIRST_DAMPING = 1e-5
-_FIRST_HEIGHT, _LOWERING = 0.3, 8.0
-
-
-def smoothing_for(ground: Ground) -> "Barrier | Envelope":
-    problem, first_objective = ground.problem, ground.first.objective
-    # Without a penalty, a barrier would push separable rows away from the margin for ever.
-    bounded = problem.penalty.l1 or problem.penalty.l2 or problem.loss.targets != "sign"
-    if problem.loss._has_barrier and bounded and first_objective > 0:
-        return Barrier(_FIRST_HEIGHT * first_objective)
-    return Envelope(ground.natural_width, first_objective)
-
-
-class Barrier:
-    """Follows the central path of an interior-point method, in a few steps for each height.
-
-    Every row has curvature, the more the nearer it is to a kink, so steps do not
-    run into kinks unseen. The height bounds what the barrier adds to the excess.
-    """
-
-    def __init__(self, first_height: float) -> None:
-        self._first_height = first_height
-
-    def first(self, objective: Objective) -> Objective:
-        return objective.reread(width=-self._first_height)
-
-    def after_step(self, objective: Objective, point: Point, length: float) -> Objective:
-        return objective
-
-    def sharper(self, objective: Objective, point: Point, allowed: float) -> Objective:
-        return objective.reread(width=-max(point.smoothing_gap / _LOWERING, allowed / 3))
+_FIRST_HEIGHT, _LOWERING = 0.3, 8.0  # in typical losses; from one barrier to the next
+_TILT = 1e-3  # Without a penalty, separable rows then settle a thousand margins from the kink.
+_NARROWING = 3.0  # from one envelope to the next
+_LEAST_DAMPING, _FIRST_DAMPING, _DAMPING_FACTOR = 1e-15, 1e-5, 10.0  # in typical curvatures
+_SHORT_STEP, _FULL_STEP = 0.2, 0.8
+_STEADY = 2.0  # Curvature that fell by less than this in a step is not about to vanish.
 
 
-class Envelope:
-    """For the other losses: sets the width of the smoothing and the floor under the curvature.
+class Unsmoothed:
+    """For the squared and the multinomial loss, and what the others share."""
 
-    A kinked loss is replaced by its Moreau envelope. Once that problem is nearly
-    solved, each row's margin is offset by its slope times the width, which is the
-    method of multipliers and removes the bias without a narrow width. Where that
-    is too slow, or rows are not in memory to hold offsets, the width shrinks.
+    is_primal_dual = False
 
-    The floor is Levenberg-Marquardt damping: it rises after a step that went much too far.
-    """
+    def __init__(self, objective: Objective, baseline: Baseline) -> None:
+        self._objective, self._baseline = objective, baseline
 
-    def __init__(self, natural_width: float, first_objective: float) -> None:
-        self._natural_width, self._first_objective = natural_width, first_objective
+    def first(self, datafit: Datafit) -> Datafit:
+        return datafit
+
+    def after_step(self, line: Line, trial: Trial) -> Datafit:
+        """Return the datafit for the end of a step. Its values must be those of the last."""
+        return line.start.datafit
+
+    def sharper(
+        self, snapshot: Snapshot, gap: float, decrement: float, allowed: float
+    ) -> Datafit | None:
+        """Return a closer approximation of the loss, if its gap is what now holds the fit back."""
+        return None
+
+    def undamped(self, point: Iterate) -> Datafit | None:
+        """Return the datafit with its true curvature, if it has more than that."""
+        return None
+
+    def is_settled(
+        self, point: Iterate, step: Step, before: tuple[Moments, float], allowed: float
+    ) -> Task[bool]:
+        """Whether the curvature behind a small decrement will still be there after the next steps.
+
+        It can belong to a row that is about to leave the curved part of its loss.
+        ``before`` holds the moments and the decrement of the last point.
+        """
+        yield from ()
+        if point.datafit.loss.constant_hessian:
+            return True
+        penalty, (moments, decrement) = self._objective.penalty, before
+        now, then = (
+            m.variances(penalty.free[-1])[:, :-1] + penalty.l2[:-1]
+            for m in (point.moments, moments)
+        )
+        return bool(np.all(then <= _STEADY * now)) or decrement <= 1e-6 * allowed
+
+
+class Damped(Unsmoothed):
+    """For smooth losses: Levenberg-Marquardt damping, which rises when a step overshoots."""
+
+    _damping = _LEAST_DAMPING
+
+    def first(self, datafit: Datafit) -> Datafit:
+        assert isinstance(datafit, Envelope)
+        return replace(
+            datafit, smoothing=Smoothing(0.0, self._damping / self._baseline.natural_width)
+        )
+
+    def after_step(self, line: Line, trial: Trial) -> Datafit:
+        if trial.length < _SHORT_STEP:
+            self._damping = min(max(_DAMPING_FACTOR * self._damping, _FIRST_DAMPING), 1.0)
+        elif trial.length >= _FULL_STEP:
+            self._damping = max(self._damping / _DAMPING_FACTOR, _LEAST_DAMPING)
+        return self._with_damping(line.start)
+
+    def undamped(self, point: Iterate) -> Datafit | None:
+        if self._damping == _LEAST_DAMPING:
+            return None
         self._damping = _LEAST_DAMPING
-        self._last_gap = np.inf
+        return self._with_damping(point)
 
-    @property
-    def is_damped(self) -> bool:
-        return self._damping > _LEAST_DAMPING
-
-    def first(self, objective: Objective) -> Objective:
-        width = self._natural_width if objective.problem.loss.has_kinks else 0.0
-        return objective.reread(width=width, floor=self._damping / self._natural_width)
-
-    def after_step(self, objective: Objective, point: Point, length: float) -> Objective:
-        if length < 0.2:
-            self._damping = min(max(10 * self._damping, _FIRST_DAMPING), 1.0)
-        elif length >= 0.8:
-            self._damping = max(self._damping / 10, _LEAST_DAMPING)
-        return self._with_floor(objective, point)
-
-    def undamped(self, objective: Objective, point: Point) -> Objective:
-        self._damping = _LEAST_DAMPING
-        return self._with_floor(objective, point)
-
-    def _with_floor(self, objective: Objective, point: Point) -> Objective:
-        if not (point.value > 0 and self._first_objective > 0):
-            return objective
+    def _with_damping(self, point: Iterate) -> Datafit:
+        datafit, baseline = point.datafit, self._baseline
+        assert isinstance(datafit, Envelope)
+        if not (point.value > 0 and baseline.typical_loss > 0):
+            return datafit
         # Once all rows are fitted there are no slopes to go by, but there is still the penalty.
-        by_value = point.value / self._first_objective / self._natural_width
-        curvature = max(point.squared_slope / point.value, min(by_value, 1 / self._natural_width))
-        return objective.reread(floor=self._damping * curvature)
+        by_value = min(point.value / baseline.typical_loss, 1.0) / baseline.natural_width
+        curvature = max(point.squared_slope / point.value, by_value)
+        return replace(
+            datafit, smoothing=datafit.smoothing._replace(damping=self._damping * curvature)
+        )
 
-    def sharper(self, objective: Objective, point: Point, allowed: float) -> Objective:
-        """Return the next, closer approximation of the kinked objective."""
-        width, source = objective.reading.width, objective.source
-        if not source.in_memory or point.smoothing_gap > self._last_gap / 2:
+
+class Multipliers(Damped):
+    """For a user's loss, whose kinks are unknown: its Moreau envelope, with multipliers.
+
+    Once that problem is nearly solved, each row's margin is shifted by its slope times the width,
+    which removes the bias. Where that is slow, or rows are not in memory, the width shrinks.
+    """
+
+    _last_gap = np.inf
+
+    def first(self, datafit: Datafit) -> Datafit:
+        damped = super().first(datafit)
+        assert isinstance(damped, Envelope)
+        return replace(
+            damped, smoothing=damped.smoothing._replace(width=self._baseline.natural_width)
+        )
+
+    def sharper(
+        self, snapshot: Snapshot, gap: float, decrement: float, allowed: float
+    ) -> Datafit | None:
+        datafit, margins = snapshot.datafit, snapshot.margins
+        assert isinstance(datafit, Envelope)
+        if decrement > gap / 10:
+            return None
+        width, shifts = datafit.smoothing.width, None
+        if margins is None or gap > self._last_gap / 2:
             width /= _NARROWING
-        self._last_gap = point.smoothing_gap
-        if source.in_memory:
-            source = source.transformed(_with_offsets, objective.anchor(point.model), width)
-        return replace(objective, source=source).reread(width=width)
+        self._last_gap = gap
+        if margins is not None:
+            table, rows = self._objective.dataset.table, slice(0, margins.shape[1])
+            slopes, shares = (
+                datafit.terms(table, rows, margins).slopes[0],
+                table.shares(rows, datafit.weight_scale),
+            )
+            shifts = width * slopes / np.where(shares > 0, shares, 1.0)
+        return replace(datafit, smoothing=datafit.smoothing._replace(width=width), shifts=shifts)
+
+    def is_settled(
+        self, point: Iterate, step: Step, before: tuple[Moments, float], allowed: float
+    ) -> Task[bool]:
+        yield from ()
+        return before[1] <= 4 * allowed
 
 
-def _with_offsets(block: Block, anchor: Anchor, width: float) -> Block:
-    parts = in_slices(block, None, lambda rows: width * anchor.describe(block, rows)[0])
-    return replace(block, offsets=np.concatenate(list(parts)))
+class CentralPath(Unsmoothed):
+    """For piecewise losses: a primal-dual interior-point method (Waechter and Biegler, 2006).
+
+    The barrier's height falls whenever the Newton decrement is below it.
+    """
+
+    is_primal_dual = True
+
+    def first(self, datafit: Datafit) -> Datafit:
+        penalty, loss = self._objective.penalty, datafit.loss
+        unbounded = loss.targets == "sign" and penalty.l1 is None and not penalty.l2[:-1].all()
+        height = _FIRST_HEIGHT * (self._baseline.typical_loss or 1.0) / len(loss.ramps)
+        return Barrier(loss, datafit.output, datafit.weight_scale, height, _TILT * unbounded)
+
+    def after_step(self, line: Line, trial: Trial) -> Datafit:
+        barrier, margins, changes = line.start.datafit, line.start.snapshot.margins, line.changes
+        assert isinstance(barrier, Barrier)
+        if margins is None or changes is None:
+            return replace(barrier, lagging_height=None)
+        table = self._objective.dataset.table
+        duals = tuple(np.empty(margins.shape[1]) for _ in barrier.loss.ramps)
+
+        def step(slices: Iterator[RowSet]) -> int:
+            for rows in slices:
+                stepped, _ = barrier.stepped_duals(table, rows, margins[:, rows], changes[:, rows])
+                for whole, part in zip(duals, stepped, strict=True):
+                    whole[rows] = part
+            return 0
+
+        table.total(step, None, 1 << 15, 16 / table.design.row_entries)
+        return replace(barrier, duals=duals)
+
+    def sharper(
+        self, snapshot: Snapshot, gap: float, decrement: float, allowed: float
+    ) -> Datafit | None:
+        barrier = snapshot.datafit
+        assert isinstance(barrier, Barrier)
+        if decrement > barrier.height * (1.0 if barrier.duals else 0.2):
+            return None
+        return barrier.lowered_to(barrier.height * max(1 / _LOWERING, allowed / gap / 3))
+
+    def is_settled(
+        self, point: Iterate, step: Step, before: tuple[Moments, float], allowed: float
+    ) -> Task[bool]:
+        """The slopes that a Newton step implies solve the dual problem, if they are in bounds."""
+        barrier, baseline = point.datafit, self._baseline
+        assert isinstance(barrier, Barrier)
+        gap, overshoot = (yield ImpliedDuals(barrier, point.model, step.move)).totals
+        return bool(gap + overshoot * baseline.typical_margin + step.decrement_bound <= allowed)
+
+
+def smoothing_for(objective: Objective, baseline: Baseline, datafit: Datafit) -> Unsmoothed:
+    loss = datafit.loss
+    if loss.ramps:
+        return CentralPath(objective, baseline)
+    if loss.constant_hessian or not isinstance(datafit, Envelope):
+        return Unsmoothed(objective, baseline)
+    return (Multipliers if loss.has_kinks else Damped)(objective, baseline)

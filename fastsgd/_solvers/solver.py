@@ -1,8 +1,15 @@
 """What the epoch loop asks of a way to descend."""
 
+from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 from fastsgd._compilation import Array
+
+
+class Verdict(Enum):
+    GO_ON = auto()
+    CONVERGED = auto()
+    STALLED = auto()
 
 
 class AutomaticOptions(NamedTuple):
@@ -16,12 +23,22 @@ class AutomaticOptions(NamedTuple):
 class Solver(Protocol):
     """The models of some outputs on their way to the optimum, an epoch at a time."""
 
-    name: str  # of the method, for solver_
-    rate: float
     finished: bool
-    converged: bool
     n_rows: int
-    shortfall: str  # What to tell the user if it has not converged.
+
+    @property
+    def name(self) -> str:
+        """Of the method, for ``solver_``."""
+
+    @property
+    def rate(self) -> float: ...
+
+    @property
+    def converged(self) -> bool: ...
+
+    @property
+    def shortfall(self) -> str:
+        """What to tell the user if it has not converged."""
 
     @property
     def objective(self) -> float:

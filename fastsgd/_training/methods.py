@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import numpy as np
+
 from fastsgd._compilation import Array
+from fastsgd._data.dataset import Dataset
 from fastsgd._data.sources import Source
-from fastsgd._solvers.automatic import automatic_solver
+from fastsgd._solvers.automatic import AutomaticSolver
 from fastsgd._solvers.scheduled import scheduled_solvers
 from fastsgd._solvers.solver import AutomaticOptions, Solver
 from fastsgd._training.settings import Settings
@@ -16,8 +19,7 @@ def solvers_for(
     problem, options = settings.problem, settings.options
     if not isinstance(options, AutomaticOptions):
         return scheduled_solvers(source, targets, problem, options, starts)
-    outputs = (source.transformed(targets.select, k, problem.loss) for k in range(len(starts)))
-    return [
-        automatic_solver(output, problem, options, start)
-        for output, start in zip(outputs, starts, strict=True)
-    ]
+    blocks = source.transformed(targets.encode, problem.loss)
+    dataset = Dataset(blocks, targets.n_outputs, problem.fit_intercept)
+    start = None if starts[0] is None else np.array(starts)
+    return [AutomaticSolver(dataset, problem, options, start)]

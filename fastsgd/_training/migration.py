@@ -18,7 +18,7 @@ def from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
     states = fields["_resume"]["states"]
     kind = states[0]["kind"]
     if kind == "fitted":
-        states = [fitted_state_of_format_1(states)]
+        states = [_fitted_state(states)]
     elif "newton" in states[0]:
         states = [_newton_state([state["newton"] for state in states])]
     elif "diagonal" in states[0]:
@@ -27,7 +27,7 @@ def from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
     return {"solver_": _SOLVER_NAMES[kind], **fields, "_resume": checkpoint}
 
 
-def fitted_state_of_format_1(states: list[State]) -> State:
+def _fitted_state(states: list[State]) -> State:
     """Join the outputs, and divide their moments by the curvature."""
 
     def stacked(key: str) -> Array:

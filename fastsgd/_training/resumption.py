@@ -21,7 +21,6 @@ from fastsgd._solvers.online.newton import Newton
 from fastsgd._solvers.online.select import method_for
 from fastsgd._solvers.scheduled import scheduled_solvers
 from fastsgd._solvers.solver import Solver
-from fastsgd._training.migration import fitted_state_of_format_1
 from fastsgd._training.publication import fingerprint
 from fastsgd._training.settings import Settings
 from fastsgd.kernels._online_terms import OnlineRule
@@ -74,8 +73,6 @@ def resumed_learner(
     elif state.get("kind") == "newton":  # Migrated: it is yet to be given its rule.
         learner, in_place = Newton.restored(rule, state), _is_as_published(estimator)
     elif learner is None:
-        if not np.ndim(state["loss"]):  # Temporary: a solver for each output.
-            state = fitted_state_of_format_1(checkpoint["states"])
         learner = method_for(rule, block, n_outputs).started(rule, block, n_outputs, state)
         baseline = new_baseline(float(np.sum(state["loss"])))
 

@@ -3,40 +3,43 @@
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from numpy.testing import assert_allclose
 from scipy.optimize import linprog
 from support import assert_optimal, fit, one_hot_table, raw_table
 
 from benchmarks.oracles import Task
 from fastsgd import SGDRegressor
-from fastsgd._solvers import automatic
-from fastsgd._solvers.sampling import _sparse_gram
-from fastsgd.kernels._matrices import as_matrix
+from fastsgd._solvers import assembly
 
 
 @pytest.fixture
-def pilots(monkeypatch):
-    flown, fly = [], automatic.fly_pilot
-    monkeypatch.setattr(automatic, "fly_pilot", lambda *a: flown.append(fly(*a)) or flown[-1])
-    return flown
+def warm_starts(monkeypatch):
+    starts, descend = [], assembly.averaged_sgd
+
+    def recorded(objective, *arguments):
+        model = yield from descend(objective, *arguments)
+        starts.append(objective.dataset.to_caller([model])[0])
+        return model
+
+    monkeypatch.setattr(assembly, "averaged_sgd", recorded)
+    return starts
 
 
 @pytest.mark.parametrize("loss", ["squared_error", "poisson"])
-def test_a_pilot_starts_near_the_optimum_of_sorted_rows(pilots, loss):
+def test_a_subsample_starts_near_the_optimum_of_sorted_rows(warm_starts, loss):
     X, y = raw_table(220_000, 30, loss)
     task = Task(X[np.argsort(y)], np.sort(y), loss)
     assert_optimal(task)
-    assert task.objective(pilots[0].model[:-1], pilots[0].model[-1]) < 1.01 * task.optimum
+    assert task.objective(warm_starts[0][:-1], warm_starts[0][-1]) < 1.01 * task.optimum
 
 
-def test_rows_that_the_pilot_never_saw(pilots):
+def test_rows_that_the_subsample_never_saw(warm_starts):
     X, y = raw_table(220_000, 30)
     X[:, 0], X[1234, 0], X[4321, 5], y[1234] = 0, 1, 1e7, 1e4
     assert_optimal(Task(X, y))
-    assert pilots[0] is not None
+    assert len(warm_starts) == 1
 
 
-def test_a_missing_value_that_the_pilot_never_saw():
+def test_a_missing_value_that_the_subsample_never_saw():
     X, y = raw_table(220_000, 30)
     X[-7, 3] = np.nan
     with pytest.raises(ValueError, match=r"NaN.*column 3"):
@@ -58,16 +61,3 @@ def test_hinge_and_l1_on_thousands_of_sparse_columns():
     objective = task.losses(model.decision_function(task.X)).mean() + task.penalty(model.coef_[0])
     assert objective == pytest.approx(exact.fun, rel=3e-4)
     assert np.count_nonzero(model.coef_) < np.count_nonzero(task.X.sum(axis=0)) / 2
-
-
-@pytest.mark.bounds
-@pytest.mark.parametrize("columns", [slice(None), np.array([1, 4, 8]), np.array([0])])
-def test_sparse_second_moments(columns):
-    generator = np.random.default_rng(0)
-    X = generator.normal(size=(30, 9)) * (
-        generator.random((30, 9)) < np.linspace(0, 1, 30)[:, None]
-    )
-    rows, weights, mean = np.arange(29, -1, -1), generator.random(30), X.mean(axis=0)[columns]
-    centred = X[rows][:, columns] - mean
-    gram = _sparse_gram(as_matrix(sp.csr_array(X)), rows, weights, columns, mean)
-    assert_allclose(gram, (centred.T * weights) @ centred, atol=1e-12)

@@ -1,0 +1,155 @@
+"""The loss term of one problem: an output on its own, or all classes under the multinomial loss.
+
+Margins, slopes and curvatures have a row for each output of the problem.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from fastsgd._compilation import Array
+from fastsgd._data.design import RowSet
+from fastsgd._data.table import Table
+from fastsgd.kernels._barrier import barrier_terms, step_duals
+from fastsgd.kernels._matrices import NO_VALUES
+from fastsgd.kernels._passes import Smoothing, row_terms
+from fastsgd.losses import Loss
+
+
+class Terms(NamedTuple):
+    """The loss of some rows. All of it is weighted."""
+
+    totals: Array  # the loss, the smoothed loss, the squared slope, the smoothing's duality gap
+    slopes: Array
+    curvatures: Array
+
+
+@dataclass(frozen=True)
+class Datafit:
+    """sum(s * loss(y, z)) / sum(s) for one output."""
+
+    loss: Loss
+    output: int
+    weight_scale: float  # 1 / sum(s)
+
+    def terms(self, table: Table, rows: RowSet, margins: Array) -> Terms:
+        raise NotImplementedError
+
+    def diagonal(self, curvatures: Array) -> Array:
+        """Return the second derivative of each row's loss in each of its margins."""
+        return curvatures
+
+    def times(self, curvatures: Array, changes: Array) -> Array:
+        """Return how the slopes change with the margins."""
+        return curvatures * changes
+
+
+@dataclass(frozen=True)
+class Envelope(Datafit):
+    """The loss as it is or, given a width, its Moreau envelope at margins shifted row by row."""
+
+    smoothing: Smoothing = field(default_factory=Smoothing)
+    shifts: Array | None = None
+
+    def terms(self, table: Table, rows: RowSet, margins: Array) -> Terms:
+        shifts = NO_VALUES if self.shifts is None else self.shifts[rows]
+        return self.terms_of(
+            table.targets(self.output, rows), table.weights_of(rows), margins[0], shifts
+        )
+
+    def terms_of(
+        self, y: Array, weights: Array, margins: Array, shifts: Array = NO_VALUES
+    ) -> Terms:
+        slopes, curvatures = np.empty((1, len(y))), np.empty((1, len(y)))
+        given = y, weights, self.weight_scale, margins, shifts, self.loss.compiled, self.smoothing
+        return Terms(np.array(row_terms(*given, slopes[0], curvatures[0])), slopes, curvatures)
+
+
+@dataclass(frozen=True)
+class Barrier(Datafit):
+    """A piecewise loss under a logarithmic barrier, which adds about its height to the excess.
+
+    Every row has curvature, the more the nearer it is to a kink. That curvature comes from
+    ``duals`` where rows are in memory to hold them, as in a primal-dual interior-point method.
+    """
+
+    height: float
+    tilt: float = 0.0  # A slope of tilt * height stops rows that the barrier would push for ever.
+    duals: tuple[Array, ...] = ()  # for each ramp
+    lagging_height: float | None = None  # without duals, the barrier that gives the curvature
+
+    def terms(self, table: Table, rows: RowSet, margins: Array) -> Terms:
+        y, shares = table.targets(self.output, rows), table.shares(rows, self.weight_scale)
+        totals, slopes, curvatures = np.zeros(4), np.zeros((1, len(y))), np.zeros((1, len(y)))
+        slacks, tilt = np.empty(len(y)), self.tilt * self.height
+        for k, ramp in enumerate(self.loss.ramps):
+            given = y, shares, margins[0], self._duals_of(k, rows), ramp, self.height, tilt
+            totals += barrier_terms(*given, slopes[0], curvatures[0], slacks)
+            totals[1] += self.height * (shares @ np.log(slacks, out=slacks))
+        if self.lagging_height:
+            higher = replace(self, height=self.lagging_height, lagging_height=None)
+            curvatures = higher.terms(table, rows, margins).curvatures
+        return Terms(totals, slopes, curvatures)
+
+    def stepped_duals(
+        self, table: Table, rows: RowSet, margins: Array, changes: Array
+    ) -> tuple[tuple[Array, ...], Array]:
+        """Return the duals after a Newton step, with their duality gap and their overshoot."""
+        y, shares = table.targets(self.output, rows), table.shares(rows, self.weight_scale)
+        duals, totals = tuple(np.empty(len(y)) for _ in self.loss.ramps), np.zeros(2)
+        for k, ramp in enumerate(self.loss.ramps):
+            given = y, shares, margins[0], changes[0], self._duals_of(k, rows), ramp, self.height
+            totals += step_duals(*given, duals[k])
+        return duals, totals
+
+    def lowered_to(self, height: float) -> Self:
+        """The old curvature stays for one step, which then follows the central path."""
+        return replace(self, height=height, lagging_height=None if self.duals else self.height)
+
+    def _duals_of(self, ramp: int, rows: RowSet) -> Array:
+        return self.duals[ramp][rows] if self.duals else NO_VALUES
+
+
+@dataclass(frozen=True)
+class Multinomial(Datafit):
+    """log(sum(exp(z))) - z[class]. Its ``curvatures`` are the weighted probabilities.
+
+    The likeliest class is kept apart throughout, so that a loss near zero keeps its digits.
+    """
+
+    def terms(self, table: Table, rows: RowSet, margins: Array) -> Terms:
+        classes, shares = table.y[rows], table.shares(rows, self.weight_scale)
+        each, top = np.arange(len(classes)), margins.max(axis=0)
+        odds = margins - top
+        shortfall = -odds[classes, each]
+        np.exp(odds, out=odds)
+        own, odds[classes, each] = odds[classes, each], 0.0
+        others = odds.sum(axis=0)
+        loss = shares @ (shortfall + np.log1p(others + (own - 1)))
+        scale = shares / (own + others)
+        slopes = odds * scale
+        probabilities = slopes.copy()
+        probabilities[classes, each], slopes[classes, each] = own * scale, -others * scale
+        squared_slope = shares @ (others / (own + others)) ** 2
+        return Terms(np.array([loss, loss, squared_slope, 0.0]), slopes, probabilities)
+
+    def diagonal(self, curvatures: Array) -> Array:
+        weights, top = _weights(curvatures), curvatures.max(axis=0)
+        is_top = curvatures > weights / 2
+        rest = np.where(
+            is_top, np.sum(curvatures, axis=0, where=curvatures < top), weights - curvatures
+        )
+        return curvatures * rest / weights
+
+    def times(self, curvatures: Array, changes: Array) -> Array:
+        mean = np.einsum("km,...km->...m", curvatures, changes) / _weights(curvatures)
+        return curvatures * (changes - mean[..., None, :])
+
+    def coupling(self, curvatures: Array) -> Array:
+        """Return b such that a row's second derivative in two different margins is -b_k * b_l."""
+        return curvatures / np.sqrt(_weights(curvatures))
+
+
+def _weights(probabilities: Array) -> Array:
+    return np.maximum(probabilities.sum(axis=0), np.finfo(float).tiny)

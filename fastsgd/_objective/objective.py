@@ -1,0 +1,160 @@
+"""The objective of one problem, measured a pass at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastsgd._compilation import Array
+from fastsgd._data.dataset import Dataset
+from fastsgd._data.design import RowSet
+from fastsgd._data.table import Table
+from fastsgd._objective.datafit import Datafit, Terms
+from fastsgd._objective.penalty import ColumnPenalty
+from fastsgd._objective.requests import Gradient, HessianProduct, Margins, Snapshot
+from fastsgd._objective.scheduling import Job, Minibatch, Task
+
+_SLICE_MARGINS = 1 << 15  # The arrays that a loss makes of this many margins stay in L2.
+_LOSS_IN_ENTRIES = 16  # The loss of a margin costs about as much as reading this many entries.
+
+
+class Moments(NamedTuple):
+    """The columns as the curvature h of the loss weighs them, for each output."""
+
+    first: Array  # mean(h * x): the Hessian's row for the intercept
+    second: Array  # mean(h * x^2): the Hessian's diagonal
+
+    @property
+    def total(self) -> Array:
+        """mean(h), as a column."""
+        return np.maximum(self.second[:, -1:], np.finfo(float).tiny)
+
+    def means(self, fit_intercept: bool) -> Array:
+        return self.first / self.total * fit_intercept
+
+    def variances(self, fit_intercept: bool) -> Array:
+        """Return the Hessian's diagonal once the intercept is eliminated."""
+        return self.unexplained(self.second, self.first * self.means(fit_intercept))
+
+    @staticmethod
+    def unexplained(second: Array, explained: Array) -> Array:
+        """Subtract, but not below the rounding error of doing so."""
+        return np.maximum(second - explained, 64 * np.finfo(float).eps * second)
+
+    def of_output(self, output: int) -> "Moments":
+        return (
+            self
+            if len(self.first) == 1
+            else Moments(self.first[output, None], self.second[output, None])
+        )
+
+
+@dataclass(frozen=True)
+class Iterate:
+    """What one pass tells about a model."""
+
+    snapshot: Snapshot
+    objective: float
+    value: float  # of the smoothed objective
+    squared_slope: float
+    smoothing_gap: float  # what smoothing adds to the excess, once the smooth problem is solved
+    gradient: Array  # of the smoothed objective, but for its L1 term
+    moments: Moments
+
+    @property
+    def model(self) -> Array:
+        return self.snapshot.model
+
+    @property
+    def datafit(self) -> Datafit:
+        return self.snapshot.datafit
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.value + self.gradient.sum() + self.moments.second.sum()))
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A dataset and a penalty. The loss comes with each snapshot, since its smoothing changes."""
+
+    dataset: Dataset
+    penalty: ColumnPenalty
+
+    def at(self, snapshot: Snapshot, moments: Moments | None = None) -> Task[Iterate]:
+        """Make a pass. It measures the moments too, unless they are given."""
+        answer = yield Gradient(snapshot, moments is None)
+        exact, smoothed, squared_slope, gap = answer.totals.tolist()
+        model = snapshot.model
+        gradient, *measured = answer.sums.reshape(-1, *model.shape)
+        gradient, penalty = self.penalty.with_ridge(gradient, model), self.penalty.value(model)
+        totals = exact + penalty, smoothed + penalty, squared_slope, gap
+        return Iterate(snapshot, *totals, gradient, moments or Moments(*measured))
+
+    def margins(self, model: Array) -> Task[Array]:
+        """Return the margins of all rows, which must be in memory."""
+        request = Margins(model, self.dataset.n_rows)
+        yield request
+        return request.margins
+
+    def hessian_product(
+        self, snapshot: Snapshot, direction: Array, batch: Minibatch | None = None
+    ) -> Task[Array]:
+        answer = yield HessianProduct(snapshot, direction, batch)
+        scale = self.dataset.n_rows / len(batch.rows) if batch else 1.0
+        return self.penalty.with_ridge(scale * answer.sums, direction)
+
+    def total(self, function: Callable[[Table], Any]) -> Task[Any]:
+        """Return the sum of a function over the blocks.
+
+        In memory there is no read to share, and waiting would keep every output's result alive.
+        """
+        if self.dataset.in_memory:
+            return function(self.dataset.table)
+        return (yield Job(function))
+
+    def constant_loss(self, datafit: Datafit, intercepts: Array) -> Task[float]:
+        """Return the loss of a model without coefficients, which needs no X."""
+        return float((yield from self.total(partial(_constant_loss, datafit, intercepts))))
+
+    def with_curvatures(self, snapshot: Snapshot) -> Snapshot:
+        """Work out the curvatures once, if the margins are at hand."""
+        if snapshot.margins is None or snapshot.curvatures is not None:
+            return snapshot
+        table, margins = self.dataset.table, snapshot.margins
+        curvatures = np.empty_like(margins)
+
+        def note(rows: RowSet, terms: Terms) -> float:
+            curvatures[:, rows] = terms.curvatures
+            return 0.0
+
+        sum_over_terms(table, snapshot.datafit, len(margins), lambda rows: margins[:, rows], note)
+        return replace(snapshot, curvatures=curvatures)
+
+
+def sum_over_terms(
+    table: Table,
+    datafit: Datafit,
+    n_outputs: int,
+    margins_of: Callable[[RowSet], Array],
+    function: Callable[[RowSet, Terms], Any],
+) -> Any:
+    """Return the sum of a function of the loss, over slices whose margins need no read of X."""
+
+    def read(slices: Iterator[RowSet]) -> Any:
+        return sum(function(rows, datafit.terms(table, rows, margins_of(rows))) for rows in slices)
+
+    n_reads = _LOSS_IN_ENTRIES * n_outputs / table.design.row_entries
+    return table.total(read, None, _SLICE_MARGINS // n_outputs + 1, n_reads)
+
+
+def _constant_loss(datafit: Datafit, intercepts: Array, table: Table) -> float:
+    def margins_of(rows: RowSet) -> Array:
+        assert isinstance(rows, slice)
+        return np.repeat(intercepts[:, None], rows.stop - rows.start, axis=1)
+
+    return sum_over_terms(
+        table, datafit, len(intercepts), margins_of, lambda _, terms: terms.totals[0]
+    )

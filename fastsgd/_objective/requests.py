@@ -1,0 +1,145 @@
+"""The passes that solvers ask for: margins, gradients and products with the Hessian."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from fastsgd._compilation import Array
+from fastsgd._data.design import RowSet, listed
+from fastsgd._data.table import Table
+from fastsgd._objective.datafit import Barrier, Datafit, Envelope
+from fastsgd._objective.scheduling import Answer, Minibatch, Request
+from fastsgd.kernels._lanes import padded, padded_zeros
+from fastsgd.kernels._passes import gradient_pass
+from fastsgd.kernels._quads import QUAD, moment_sums
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A loss at a model. What is kept of rows in memory need not be computed again."""
+
+    datafit: Datafit
+    model: Array
+    margins: Array | None = None
+    curvatures: Array | None = None
+
+    @property
+    def needs_margins(self) -> bool:
+        known = self.margins is not None or self.curvatures is not None
+        return not (known or self.datafit.loss.constant_hessian)
+
+    def curvatures_of(self, table: Table, rows: RowSet, margins: Array | None = None) -> Array:
+        if self.curvatures is not None:
+            return self.curvatures[:, rows]
+        if self.datafit.loss.constant_hessian:
+            return table.shares(rows, self.datafit.weight_scale)[None]
+        if self.margins is not None:
+            margins = np.ascontiguousarray(self.margins[:, rows])
+        elif margins is None:
+            margins = table.design.multiplier(self.model)(rows)
+        return self.datafit.terms(table, rows, margins).curvatures
+
+
+class Margins(Request):
+    """Fills ``margins`` with those of a model, for all rows in memory."""
+
+    def __init__(self, model: Array, n_rows: int) -> None:
+        self.vectors, self.margins = model, np.empty((len(model), n_rows))
+
+    def respond(self, table: Table, rows: RowSet, products: Array) -> tuple[float, list[Array]]:
+        self.margins[:, rows] = products
+        return 0.0, []
+
+
+class Gradient(Request):
+    """The totals of the loss and its gradient; with moments, also X' h and (X^2)' h."""
+
+    def __init__(
+        self, snapshot: Snapshot, with_moments: bool, batch: Minibatch | None = None
+    ) -> None:
+        self._snapshot, self._with_moments, self.batch = snapshot, with_moments, batch
+        model = snapshot.model
+        self.vectors = model if snapshot.margins is None else model[:0]
+        self.n_squared = len(model) * with_moments
+        self.n_linear = len(model) + self.n_squared
+
+    def respond(self, table: Table, rows: RowSet, products: Array) -> tuple[Array, list[Array]]:
+        datafit, margins = self._snapshot.datafit, self._snapshot.margins
+        terms = datafit.terms(table, rows, products if margins is None else margins[:, rows])
+        moments = [datafit.diagonal(terms.curvatures)] * 2 if self._with_moments else []
+        return terms.totals, [terms.slopes, *moments]
+
+    def answer_alone(self, table: Table) -> Answer:
+        datafit, design = self._snapshot.datafit, table.design
+        if not (isinstance(datafit, Envelope) and len(self.vectors)) or datafit.smoothing.width:
+            return super().answer_alone(table)
+        d, dense = design.n_features, isinstance(design.X, np.ndarray)
+        y, model = table.targets(datafit.output, slice(None)), padded(self.vectors[0])
+        given = y, table.weights, datafit.weight_scale, model, datafit.loss.compiled
+        options = datafit.smoothing.damping, self._with_moments
+
+        def read(slices: Iterator[RowSet]) -> Answer:
+            sums, by_kind = (
+                moment_sums(d, not dense) if self._with_moments else (padded_zeros(1, d),) * 2
+            )
+            totals, scratch = np.zeros(4), padded_zeros(1, 2 * QUAD)[0]
+            for rows in slices:
+                rows = _in_four_streams(rows) if dense and isinstance(rows, slice) else listed(rows)
+                totals += gradient_pass(
+                    *design.kernel_view(), rows, *given, *options, sums, scratch
+                )
+            loss, squared_slope, slope, curvature = totals
+            result = np.empty((len(by_kind), d + 1))
+            result[:, :d], result[0, d], result[1:, d] = by_kind[:, :d], slope, curvature
+            return Answer(np.array([loss, loss, squared_slope, 0.0]), result)
+
+        return table.total(read, self.batch and self.batch.rows)
+
+
+def _in_four_streams(span: slice) -> Array:
+    """Memory serves a few distant streams faster than one."""
+    rows = listed(span)
+    rows[: len(rows) & -QUAD] = rows[: len(rows) & -QUAD].reshape(QUAD, -1).T.ravel()
+    return rows
+
+
+class HessianProduct(Request):
+    """The Hessian of the loss at a snapshot, times a direction."""
+
+    def __init__(
+        self, snapshot: Snapshot, direction: Array, batch: Minibatch | None = None
+    ) -> None:
+        self._snapshot, self.batch, self.n_linear = snapshot, batch, len(direction)
+        self.vectors = (
+            np.concatenate([direction, snapshot.model]) if snapshot.needs_margins else direction
+        )
+
+    def respond(self, table: Table, rows: RowSet, products: Array) -> tuple[float, list[Array]]:
+        changes, margins = products[: self.n_linear], products[self.n_linear :]
+        curvatures = self._snapshot.curvatures_of(table, rows, margins)
+        return 0.0, [self._snapshot.datafit.times(curvatures, changes)]
+
+    def answer_alone(self, table: Table) -> Answer:
+        if self.n_linear > 1:
+            return super().answer_alone(table)
+
+        def product(rows: RowSet) -> Array:
+            weights = self._snapshot.curvatures_of(table, rows)[0]
+            return table.design.gram_product(rows, weights, self.vectors[0])
+
+        sums = table.total(
+            lambda slices: reduce(np.add, map(product, slices)), self.batch and self.batch.rows
+        )
+        return Answer(0.0, sums[None])
+
+
+class ImpliedDuals(Request):
+    """The duality gap of the slopes that a Newton step implies, and how far out of bounds."""
+
+    def __init__(self, barrier: Barrier, model: Array, move: Array) -> None:
+        self._barrier, self.vectors = barrier, np.concatenate([model, move])
+
+    def respond(self, table: Table, rows: RowSet, products: Array) -> tuple[Array, list[Array]]:
+        return self._barrier.stepped_duals(table, rows, products[:1], products[1:])[1], []

@@ -1,0 +1,48 @@
+"""How close to the optimum a fit must come."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastsgd._objective.baseline import Baseline
+from fastsgd._objective.objective import Iterate
+
+EPSILON = float(np.finfo(np.float64).eps)
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """``tol`` times the smaller of the objective and the gain over the best constant model.
+
+    Loss that no model can remove, such as that of one absurd target, then does not dilute it.
+    """
+
+    tol: float
+    baseline: Baseline
+    constant_loss: float
+    freedom: float  # columns / rows, at most one
+
+    def allowed(self, objective: float) -> float:
+        """Return how far above the optimum a model with this objective may be."""
+        scale = abs(objective)
+        if (gain := self.constant_loss - objective) < scale:
+            # Pure noise gives a gain of about this much, so a smaller one is not worth resolving.
+            chance_gain = self.freedom * self.baseline.typical_loss
+            scale = min(scale, max(gain, chance_gain))
+        return self.tol * scale
+
+    def resolution(self, point: Iterate) -> float:
+        """Return the smallest change of the objective that floating point can tell."""
+        moments, loss = point.moments, point.datafit.loss
+        curvature = float(moments.total.max())
+        margin_error = (
+            4 * EPSILON * np.vdot(np.abs(point.model), np.sqrt(moments.second / moments.total))
+        )
+        # The second term ends the chase after an optimum of zero that no finite model attains.
+        rounding = 8 * EPSILON * abs(point.value) + EPSILON**2 * abs(self.constant_loss)
+        if loss.link == "log":  # Deviances are differences of terms of this size, unless tiny.
+            rounding += 8 * EPSILON * min(curvature, 1e9 * abs(point.value))
+        # On a kink a Moreau envelope's slope is small, but a rounding error meets the full one.
+        on_kinks = loss.has_kinks and not loss.ramps
+        slope = np.sqrt(self.baseline.squared_slope if on_kinks else point.squared_slope)
+        return float(rounding + slope * margin_error + curvature * margin_error**2)

@@ -1,0 +1,1 @@
+"""Approximations P of the Hessian H that are cheap to invert."""

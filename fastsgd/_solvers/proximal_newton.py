@@ -1,0 +1,136 @@
+"""The Newton step with L1 (Lee, Sun and Saunders, 2014), on a working set of coordinates.
+
+It minimises the quadratic model plus the L1 term, so its zeros are exact.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from fastsgd._compilation import Array
+from fastsgd._objective.objective import Iterate, Objective
+from fastsgd._objective.requests import Snapshot
+from fastsgd._objective.scheduling import Task
+from fastsgd._solvers import tuning
+from fastsgd._solvers.coordinate_descent import CoordinateDescent, duality_gap
+from fastsgd._solvers.costs import Costs
+from fastsgd._solvers.lasso import MetricProx
+from fastsgd._solvers.preconditioners.base import inverse_or_zero, least_curvature
+from fastsgd._solvers.preconditioners.building import Builder
+from fastsgd._solvers.preconditioners.cholesky import Cholesky
+from fastsgd._solvers.select import Method
+from fastsgd._solvers.steps import Step
+
+_LEAST_NEWCOMERS = 128  # Factoring fewer would save nothing beside a pass.
+_FACTORINGS_PER_STEP = 4  # that the active-set method takes, as its active set changes
+_SHORT_STEP = 0.5
+
+
+class ProximalSteps:
+    """By an active-set method on a dense factor, or by coordinate descent while that is cheaper."""
+
+    def __init__(self, objective: Objective, costs: Costs, builder: Builder, seed: int) -> None:
+        self._objective, self._costs, self._builder = objective, costs, builder
+        self._descent_budget, self._generator = 4 * costs.first_budget, np.random.default_rng(seed)
+        self._n_undecided, self._last_decrement = 0, math.inf
+
+    def find(
+        self, point: Iterate, small_enough: Callable[[float], float], last_length: float
+    ) -> Task[Step]:
+        costs, penalty = self._costs, self._objective.penalty
+        snapshot = self._objective.with_curvatures(point.snapshot)
+        if costs.cholesky(point.model.size) <= costs.first_budget:
+            factor = yield from self._builder.at(point, snapshot)
+            assert isinstance(factor, Cholesky)
+            return self._by_active_set(point, factor, last_length)
+        slack = self._slack(point)
+        support = int(np.count_nonzero(point.model))
+        size = support + max(support, _LEAST_NEWCOMERS, self._n_undecided)
+        if (
+            costs.sparse
+            and costs.in_memory
+            and self._descent_budget < _FACTORINGS_PER_STEP * costs.cholesky(size)
+        ):
+            return self._by_coordinate_descent(point, snapshot, slack < 0, small_enough(0.0))
+        if (
+            size > tuning.MOST_FACTORED
+        ):  # Then the set takes turns: those furthest from their optimum.
+            assert penalty.l1 is not None
+            pull = np.abs(
+                point.gradient + penalty.l1 * np.sign(point.model)
+            ) * self._inverse_spreads(point)
+            slack = np.where((point.model != 0) & (penalty.l1 > 0), -pull, slack)
+        coordinates = _smallest(slack, min(size, tuning.MOST_FACTORED))
+        factor = yield from self._builder.cholesky(snapshot, point.moments, coordinates)
+        return self._with_outsiders(
+            point, self._by_active_set(point, factor, last_length), slack, coordinates
+        )
+
+    def _inverse_spreads(self, point: Iterate) -> Array:
+        penalty = self._objective.penalty
+        return np.sqrt(inverse_or_zero(point.moments.variances(penalty.free[-1]) + penalty.l2))
+
+    def _slack(self, point: Iterate) -> Array:
+        """Return how long a move, in the norm of H, it takes to pull each weight off zero."""
+        penalty = self._objective.penalty
+        slopes = point.gradient - point.gradient[:, -1:] * point.moments.means(penalty.free[-1])
+        inverse_spreads = self._inverse_spreads(point)
+        slack = np.where(
+            inverse_spreads > 0, (penalty.l1 - np.abs(slopes)) * inverse_spreads, np.inf
+        )
+        slack[(point.model != 0) | (penalty.l1 == 0)] = -np.inf
+        slack[:, ~penalty.free] = np.inf
+        return slack
+
+    def _by_coordinate_descent(
+        self, point: Iterate, snapshot: Snapshot, working: Array, small_enough: float
+    ) -> Step:
+        gap = duality_gap(point, self._objective.penalty)
+        if gap <= small_enough:
+            return Step(np.zeros_like(point.model), gap, gap, Method.PROXIMAL_NEWTON)
+        descent = CoordinateDescent(self._objective, point, snapshot, working)
+        if not descent.solve(self._descent_budget / self._costs.one_pass, self._generator):
+            self._descent_budget *= tuning.GROWTH
+        move = descent.model - point.model
+        decrement = max(self._objective.penalty.linear_gain(point.model, point.gradient, move), 0.0)
+        return Step(move, decrement, gap, Method.PROXIMAL_NEWTON)
+
+    def _by_active_set(self, point: Iterate, factor: Cholesky, last_length: float) -> Step:
+        penalty, coordinates, scale = self._objective.penalty, factor.coordinates, factor.root.scale
+        assert penalty.l1 is not None
+        start, slopes = point.model.ravel()[coordinates], point.gradient.ravel()[coordinates]
+        prox = MetricProx(factor.root.matrix(), factor.root.nearly_singular)
+        target = prox(
+            start / scale, slopes * scale, penalty.l1[coordinates % len(penalty.l1)] * scale
+        )
+        move = np.zeros_like(point.model)
+        move.ravel()[coordinates] = target * scale - start
+        decrement = max(penalty.linear_gain(point.model, point.gradient, move), 0.0)
+        is_slow = decrement > self._last_decrement / 2 and (
+            point.datafit.loss.constant_hessian or last_length < _SHORT_STEP
+        )
+        if factor.sampled and is_slow:
+            self._builder.improve(factor)
+        self._last_decrement = decrement
+        return Step(move, decrement, decrement, Method.PROXIMAL_NEWTON)
+
+    def _with_outsiders(self, point: Iterate, step: Step, slack: Array, coordinates: Array) -> Step:
+        """Add to the bound what weights outside the working set may gain after the move."""
+        reach = np.maximum(math.sqrt(step.decrement) - slack, 0.0)
+        reach.ravel()[coordinates] = 0.0
+        undecided = reach > 0
+        self._n_undecided = (
+            int(np.count_nonzero(undecided)) if step.decrement < 1e-3 * point.objective else 0
+        )
+        slopes = reach[undecided] / self._inverse_spreads(point)[undecided]
+        least = least_curvature(point.moments, self._objective.penalty)[undecided]
+        return step._replace(decrement_bound=step.decrement + float(np.sum(slopes**2 / least)))
+
+
+def _smallest(values: Array, count: float) -> Array:
+    """Return the places of the smallest finite or negative values, flattened and in order."""
+    places = np.flatnonzero(values < np.inf)
+    if len(places) > count:
+        places = np.sort(places[np.argpartition(values.ravel()[places], int(count))[: int(count)]])
+    return places

@@ -1,0 +1,153 @@
+"""The Newton step without L1: solving H move = -g exactly, by SVRG or by conjugate gradients."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from fastsgd._compilation import Array
+from fastsgd._objective.objective import Iterate, Objective
+from fastsgd._objective.requests import Snapshot
+from fastsgd._objective.scheduling import Task
+from fastsgd._objective.tolerance import EPSILON
+from fastsgd._solvers import svrg, tuning
+from fastsgd._solvers.conjugate_gradients import ConjugateGradients
+from fastsgd._solvers.costs import Costs
+from fastsgd._solvers.preconditioners.base import Preconditioner
+from fastsgd._solvers.preconditioners.building import Builder
+from fastsgd._solvers.select import Method
+from fastsgd._solvers.solver import AutomaticOptions
+
+# Away from the optimum, conjugate gradients stop with about this share of a step's gain left.
+_FORCING = 0.1
+_SAMPLED_ITERATIONS = 8  # A sample that needs more than these is too small.
+_SHORT_STEP = 0.5
+_ITERATIONS_PER_COORDINATE = 4  # One would do but for rounding.
+
+
+class Step(NamedTuple):
+    move: Array
+    decrement: float  # what the move gains to first order: about twice the excess
+    decrement_bound: float  # how large g' H^-1 g may be
+    method: Method
+    rate: float = 1.0
+    is_exact: bool = False  # The move minimises the quadratic model, to many digits.
+
+
+class StepFinder(Protocol):
+    def find(
+        self, point: Iterate, small_enough: Callable[[float], float], last_length: float
+    ) -> Task[Step]:
+        """Return a step from this point.
+
+        ``small_enough(gain)`` is the decrement at which the fit could stop, after that gain.
+        """
+
+
+class LinearSteps:
+    def __init__(
+        self,
+        objective: Objective,
+        costs: Costs,
+        builder: Builder,
+        options: AutomaticOptions,
+        keep: bool = False,
+    ) -> None:
+        self._objective, self._costs, self._builder, self._options = (
+            objective,
+            costs,
+            builder,
+            options,
+        )
+        self._keep, self._n_rounds = keep, 0
+        self._last_decrement = math.inf
+
+    def find(
+        self, point: Iterate, small_enough: Callable[[float], float], last_length: float
+    ) -> Task[Step]:
+        quadratic = point.datafit.loss.constant_hessian
+        if last_length < _SHORT_STEP and self._last_decrement < math.inf and not quadratic:
+            self._builder.enlarge_sample()
+        snapshot = self._objective.with_curvatures(point.snapshot)
+        preconditioner = yield from self._builder.at(point, snapshot, self._keep)
+        if not (preconditioner.exact or (preconditioner.sampled and self._costs.suits_svrg)):
+            return (
+                yield from self._by_conjugate_gradients(
+                    point, snapshot, preconditioner, small_enough
+                )
+            )
+        move = -preconditioner.solve(point.gradient)
+        decrement = max(-float(np.vdot(point.gradient, move)), 0.0)
+        if preconditioner.exact:
+            return Step(
+                move, decrement, decrement, Method.NEWTON, is_exact=preconditioner.is_precise
+            )
+        step = Step(move, decrement, decrement, Method.SVRG)
+        last, self._last_decrement = self._last_decrement, decrement
+        if quadratic and decrement > max(last / tuning.GROWTH, small_enough(0.0)):
+            self._builder.improve(preconditioner)
+            self._last_decrement = math.inf
+            return (yield from self.find(point, small_enough, 1.0))
+        return (yield from self._by_svrg(point, preconditioner, step, small_enough(decrement / 2)))
+
+    def _by_svrg(
+        self, point: Iterate, preconditioner: Preconditioner, plain: Step, target: float
+    ) -> Task[Step]:
+        dataset, size = self._objective.dataset, self._options.batch_size
+        self._n_rounds += 1
+        if size is None or plain.decrement <= target:
+            return plain
+        if isinstance(size, str):
+            size = svrg.batch_rows(dataset, preconditioner)
+        seeds = self._options.seed, 0, self._n_rounds
+        batches = svrg.minibatches(dataset, size, plain.decrement / max(target, 1e-300), seeds)
+        move, rate = yield from svrg.svrg(
+            self._objective, point, preconditioner, plain.move, batches
+        )
+        return plain._replace(move=move, rate=rate) if np.vdot(point.gradient, move) < 0 else plain
+
+    def _by_conjugate_gradients(
+        self,
+        point: Iterate,
+        snapshot: Snapshot,
+        preconditioner: Preconditioner,
+        small_enough: Callable[[float], float],
+    ) -> Task[Step]:
+        costs, quadratic = self._costs, point.datafit.loss.constant_hessian
+        solver = ConjugateGradients(self._objective, snapshot, preconditioner, point.gradient)
+        # The rounding error of a gradient, in the same measure as a residual.
+        rounding = (
+            (16 * EPSILON) ** 2
+            * point.gradient.size
+            * point.squared_slope
+            / point.moments.total.max()
+        )
+        most = min(
+            self._builder.budget / costs.one_pass, _ITERATIONS_PER_COORDINATE * point.gradient.size
+        )
+        most = _SAMPLED_ITERATIONS if preconditioner.sampled else most
+        while True:
+            found, count = solver.decrement, solver.n_iterations
+            left = (
+                preconditioner.decrement_bound(solver.residual)
+                if solver.residual_size > rounding
+                else 0.0
+            )
+            # The test of Nash and Sofer (1990) needs no faith in the preconditioner.
+            likely_left = (
+                solver.residual_size if preconditioner.sampled else count * solver.last_gain
+            )
+            proves_convergence = found + left <= small_enough(0.0)
+            ends_the_fit = left <= small_enough(found / 2) / 2 and found > small_enough(0.0)
+            is_a_good_step = (
+                not quadratic and found > small_enough(0.0) and likely_left <= _FORCING * found
+            )
+            if proves_convergence or ends_the_fit or is_a_good_step or not left:
+                break
+            if count >= most:
+                self._builder.improve(preconditioner)
+                break
+            yield from solver.iterate()
+        move = solver.move if found else solver.direction
+        return Step(move, found or solver.residual_size, found + left, Method.NEWTON_CG)
