@@ -19,6 +19,7 @@ from fastsgd._data.sources import MemorySource, Source, StreamSource
 from fastsgd._data.streams import Passes
 from fastsgd._training import callbacks, holdout
 from fastsgd._training.blas import one_blas_thread
+from fastsgd._training.column_options import with_column_options
 from fastsgd._training.history import History
 from fastsgd._training.loop import models_of, run_epochs
 from fastsgd._training.methods import solvers_for
@@ -155,6 +156,7 @@ class BaseSGD(PublishedModel, callbacks.CallbackSupportMixin, BaseEstimator):
         if self.warm_start and hasattr(self, "coef_"):
             coef = self.coef_ if coef is None else coef
             intercept = self.intercept_ if intercept is None else intercept
+        settings = with_column_options(self, settings)
         starts = read_start(coef, intercept, targets.n_outputs, self.n_features_in_)
 
         with History(self.max_iter, self.verbose) as history:

@@ -97,6 +97,9 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
         optimizer: str = "sgd",
         momentum: float = 0.9,
         half_life: float | None = None,
+        standardize: bool = False,
+        penalty_factor: Any = None,
+        positive: Any = False,
     ) -> None:
         self._keep_parameters(locals())
 

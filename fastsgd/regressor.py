@@ -85,6 +85,14 @@ class SGDRegressor(RegressorMixin, BaseSGD):
         The quantile that the "quantile" loss fits.
     power : float, default=1.5
         The variance power of the "tweedie" loss, 1 or more.
+    standardize : bool, default=False
+        Whether the penalty acts on ``coef * std(column)``, so that units do not
+        matter. ``coef_`` stays in the units of X.
+    penalty_factor : array of shape (n_features,) or dict, default=None
+        Multiplies each column's penalty; 0 leaves it unpenalised. A dict goes by
+        the names of a frame's columns, and gives 1 to those it leaves out.
+    positive : bool, boolean mask or list of names, default=False
+        The columns whose coefficients may not be negative.
     half_life : float, default=None
         For `partial_fit` under "auto": a row's weight halves with every
         ``half_life`` rows that follow, so that the model tracks a relation that
@@ -148,6 +156,9 @@ class SGDRegressor(RegressorMixin, BaseSGD):
         quantile: float = 0.5,
         power: float = 1.5,
         half_life: float | None = None,
+        standardize: bool = False,
+        penalty_factor: Any = None,
+        positive: Any = False,
     ) -> None:
         self._keep_parameters(locals())
 

@@ -4,6 +4,7 @@ Column scales are the preconditioner's job. Here columns are centred, before pro
 with them cancel, and the empty columns of a wide sparse matrix are set aside.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -14,7 +15,7 @@ import scipy.sparse as sp
 
 from fastsgd._compilation import Array
 from fastsgd._data.blocks import Block
-from fastsgd._data.design import DenseDesign, Design, SparseDesign
+from fastsgd._data.design import DenseDesign, Design, RowSet, SparseDesign
 from fastsgd._data.sources import MemorySource, Source
 from fastsgd._data.table import Table
 from fastsgd._data.target_summary import TargetSummary
@@ -103,8 +104,8 @@ class Dataset:
         n_occupied = np.count_nonzero(statistics.occupied)
         compact = 0 < n_occupied < self.n_features / 2
         self.columns = np.flatnonzero(statistics.occupied) if compact else None
-        centred = fit_intercept & (statistics.has_offset | (not self.sparse))
-        self._whole_centre = np.where(centred, statistics.median, 0.0)
+        offsets = np.where(statistics.has_offset | (not self.sparse), statistics.median, 0.0)
+        self._offsets, self._whole_centre = self.kept(offsets), offsets * fit_intercept
         self.centre = self.kept(self._whole_centre)
         self.width = len(self.centre) + 1
         self.source = blocks.transformed(_as_table, self.centre, self.columns)
@@ -129,6 +130,15 @@ class Dataset:
     def column_sizes(self) -> Array:
         """The mean square of each column in memory."""
         return self._column_averages(n_linear=0)
+
+    @cached_property
+    def column_variances(self) -> Array:
+        """The weighted variance of each column of X over all rows, at the cost of a pass."""
+        tables = self.source
+        if np.any(self._offsets != self.centre):
+            tables = self.blocks.transformed(_as_table, self._offsets, self.columns)
+        mean, square = tables.total(_column_moments)[:, :-1] / self.targets.weight
+        return np.maximum(square - mean**2, 0.0)
 
     def column_means(self) -> Array:
         return self._column_averages(n_linear=1)
@@ -180,6 +190,16 @@ class Dataset:
         subset.targets = TargetSummary.of(block, self.n_outputs)
         subset.source = subset.blocks.transformed(_as_table, self.centre, self.columns)
         return subset
+
+
+def _column_moments(table: Table) -> Array:
+    def read(slices: Iterator[RowSet]) -> Array:
+        sums = table.design.column_sums(2, 1)
+        for rows in slices:
+            sums.add(rows, np.tile(table.shares(rows, 1.0), (2, 1)))
+        return sums.total()
+
+    return table.total(read)
 
 
 def _as_table(block: Block, centre: Array, columns: Array | None) -> Table:

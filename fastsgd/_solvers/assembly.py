@@ -49,9 +49,7 @@ class Assembly:
             options,
             is_subsample,
         )
-        self.objective = Objective(
-            dataset, problem.penalty.over(dataset.width, problem.fit_intercept)
-        )
+        self.objective = Objective(dataset, problem.penalty.over(dataset, problem.fit_intercept))
         shape = dataset.n_rows, dataset.width, dataset.row_entries, dataset.n_outputs
         self.costs = Costs(problem, *shape, dataset.sparse, dataset.in_memory)
         self.n_problems = dataset.n_outputs // self.costs.n_coupled
@@ -61,9 +59,7 @@ class Assembly:
             else Baseline(dataset, problem, k)
             for k in range(self.n_problems)
         ]
-        self.plan = select(
-            self.costs, lambda: (dataset.column_sizes[:-1], self.baselines[0].natural_width)
-        )
+        self.plan = select(self.costs, self._scales)
         self.shared = Shared()
         self._metrics: dict[int, ProximalMetric] = {}
         self.builders = [
@@ -110,7 +106,7 @@ class Assembly:
             point = yield from self._iterate(k, datafit, constant)
             tolerance = yield from self._tolerance(k, point.objective)
         self._check_columns(point)
-        if self._problem.penalty.l1:
+        if not self._problem.penalty.is_smooth:
             steps: Any = ProximalSteps(
                 self.objective, self.costs, self.builders[k], self._options.seed
             )
@@ -122,6 +118,11 @@ class Assembly:
         del point
         yield from solver.start(is_warm)
         return solver
+
+    def _scales(self) -> tuple[Array, float]:
+        """Return each column's mean square over its L2 penalty, and the loss's natural width."""
+        sizes, l2 = self.dataset.column_sizes[:-1], self.objective.penalty.l2[:-1]
+        return np.where(sizes > 0, sizes / l2, 0.0), self.baselines[0].natural_width
 
     def _datafit(self, k: int) -> Datafit:
         kind = Multinomial if self.costs.n_coupled > 1 else Envelope
@@ -143,10 +144,10 @@ class Assembly:
     def _iterate(self, k: int, datafit: Datafit, model: Array) -> Task[Iterate]:
         """Measure a first model. This pass is also the check on X."""
         loss, margins = datafit.loss, None
+        penalty = self.objective.penalty
+        model = penalty.nearest_allowed(model)
         if len(model) > 1:  # Moving all classes alike changes no probability.
-            model = model - model.mean(axis=0) * (
-                self.objective.penalty.free if not self._problem.penalty.l1 else 0
-            )
+            model -= model.mean(axis=0) * (penalty.free & ~penalty.has_kink)
         if self.dataset.in_memory and not (loss.constant_hessian or subsample_rows(self.costs)):
             margins = yield from self.objective.margins(model)
         snapshot = Snapshot(datafit, model, margins)
@@ -171,7 +172,7 @@ class Assembly:
             self.dataset.refuse_columns(~(sizes < LARGEST), "too large")
         if not point.is_finite:
             raise ValueError("The loss is not finite for a constant model. Check y and the loss.")
-        if not any(self._problem.penalty):
+        if not self.objective.penalty.covers_all:
             self.dataset.refuse_columns((sizes > 0) & (sizes < SMALLEST), "too small")
 
     def _metric(self, level: int) -> ProximalMetric:

@@ -23,11 +23,9 @@ def duality_gap(point: Iterate, penalty: ColumnPenalty) -> float:
     """
     assert penalty.l1 is not None
     model, moments, slope = point.model, point.moments, point.gradient[:, -1:]
-    gradient = (point.gradient - penalty.l2 * model - slope * moments.means(penalty.free[-1]))[
-        :, :-1
-    ]
-    l1, l2, sizes = penalty.l1[:-1], penalty.l2[:-1], np.abs(gradient)
-    value, alignment = penalty.value(model), float(np.vdot(gradient, model[:, :-1]))
+    gradient = point.gradient - penalty.l2 * model - slope * moments.means(penalty.free[-1])
+    l1, l2, sizes = penalty.l1[:-1], penalty.l2[:-1], penalty.pull(gradient)[:, :-1]
+    value, alignment = penalty.value(model), float(np.vdot(gradient[:, :-1], model[:, :-1]))
     scale = np.min(l1 / sizes, initial=1.0, where=sizes > l1)
     by_scaling = (1 - scale) * (point.objective - value) + scale * alignment
     by_ridge = alignment + np.sum(np.maximum(sizes - l1, 0) ** 2 / (2 * l2)) if l2.all() else np.inf
@@ -99,6 +97,7 @@ class CoordinateDescent:
             moments.first[0],
             penalty.l1,
             penalty.l2,
+            np.where(penalty.positive, 0.0, -np.inf),
         )
         return np.column_stack([values[columns] for values in by_column])
 

@@ -33,7 +33,7 @@ class Costs:
     def suits_svrg(self) -> bool:
         """Uniform minibatches need rows at hand, and curvature that is spread over many of them."""
         simple = self.n_coupled == 1 and not (
-            self.problem.loss.is_piecewise or self.problem.penalty.l1
+            self.problem.loss.is_piecewise or not self.problem.penalty.is_smooth
         )
         return simple and self.in_memory
 

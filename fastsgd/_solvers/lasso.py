@@ -11,6 +11,8 @@ _FIRST_ADMISSION = 8
 class MetricProx:
     """Minimises g . (v - w) + (v - w)' P (v - w) / 2 + sum(thresholds * |v|) over v.
 
+    Where ``positive`` says so, v may not be negative.
+
     An active-set method: coordinate descent would crawl on collinear columns.
     ``P = root' root`` is definite, with a diagonal of about one. If it is nearly
     singular, only the root holds enough digits. Each call starts from the last answer.
@@ -21,13 +23,16 @@ class MetricProx:
         self._last = guess
         self._factored, self._factor = np.empty(0, np.intp), np.empty((0, 0))
 
-    def __call__(self, start: Array, gradient: Array, thresholds: Array) -> Array:
+    def __call__(
+        self, start: Array, gradient: Array, thresholds: Array, positive: Array | bool = False
+    ) -> Array:
         point = start.copy() if self._last is None else self._last.copy()
         signs = np.sign(point)
         for attempt in range(50 + len(point)):
             before = point.copy()
             slopes = self._settle(point, signs, gradient + self._times(point - start), thresholds)
-            pull = np.where(signs == 0, np.abs(slopes) - thresholds * (1 + 1e-10), 0.0)
+            pull = np.where(positive, -slopes, np.abs(slopes)) - thresholds * (1 + 1e-10)
+            pull[signs != 0] = 0.0
             # Admitting few at a time keeps the active columns independent when rows are few.
             room = max(_FIRST_ADMISSION, np.count_nonzero(signs) // 2)
             admitted = np.argsort(-pull)[: min(room, np.count_nonzero(pull > 0))]

@@ -49,6 +49,7 @@ class ProximalSteps:
         size = support + max(support, _LEAST_NEWCOMERS, self._n_undecided)
         if (
             costs.sparse
+            and penalty.covers_all
             and costs.in_memory
             and self._descent_budget < _FACTORINGS_PER_STEP * costs.cholesky(size)
         ):
@@ -60,7 +61,7 @@ class ProximalSteps:
             pull = np.abs(
                 point.gradient + penalty.l1 * np.sign(point.model)
             ) * self._inverse_spreads(point)
-            slack = np.where((point.model != 0) & (penalty.l1 > 0), -pull, slack)
+            slack = np.where((point.model != 0) & penalty.has_kink, -pull, slack)
         coordinates = _smallest(slack, min(size, tuning.MOST_FACTORED))
         factor = yield from self._builder.cholesky(snapshot, point.moments, coordinates)
         return self._with_outsiders(
@@ -77,9 +78,9 @@ class ProximalSteps:
         slopes = point.gradient - point.gradient[:, -1:] * point.moments.means(penalty.free[-1])
         inverse_spreads = self._inverse_spreads(point)
         slack = np.where(
-            inverse_spreads > 0, (penalty.l1 - np.abs(slopes)) * inverse_spreads, np.inf
+            inverse_spreads > 0, (penalty.l1 - penalty.pull(slopes)) * inverse_spreads, np.inf
         )
-        slack[(point.model != 0) | (penalty.l1 == 0)] = -np.inf
+        slack[(point.model != 0) | ~penalty.has_kink] = -np.inf
         slack[:, ~penalty.free] = np.inf
         return slack
 
@@ -101,8 +102,9 @@ class ProximalSteps:
         assert penalty.l1 is not None
         start, slopes = point.model.ravel()[coordinates], point.gradient.ravel()[coordinates]
         prox = MetricProx(factor.root.matrix(), factor.root.nearly_singular)
+        columns = coordinates % len(penalty.l1)
         target = prox(
-            start / scale, slopes * scale, penalty.l1[coordinates % len(penalty.l1)] * scale
+            start / scale, slopes * scale, penalty.l1[columns] * scale, penalty.positive[columns]
         )
         move = np.zeros_like(point.model)
         move.ravel()[coordinates] = target * scale - start

@@ -35,14 +35,15 @@ class Plan(NamedTuple):
 def select(costs: Costs, scales: Callable[[], tuple[Array, float]]) -> Plan:
     """Return the method that should be quickest.
 
-    ``scales`` gives the mean square of each column and the natural width of the loss, if needed.
+    ``scales`` gives each column's mean square over its L2 penalty, and the natural width of
+    the loss. It is called only if that matters.
     """
     affordable_passes = newton_cost(costs) / costs.sdca_pass
     if _allows_sdca(costs) and affordable_passes > tuning.SDCA_PASSES:
         passes, dominant = _sdca_passes(costs, *scales())
         if passes < affordable_passes:
             return Plan(Method.SDCA, dominant)
-    if costs.problem.penalty.l1:
+    if not costs.problem.penalty.is_smooth:
         return Plan(Method.PROXIMAL_NEWTON)
     if preconditioner_for(costs, costs.first_budget)[0] is not Kind.CHOLESKY:
         return Plan(Method.NEWTON_CG)
@@ -56,7 +57,13 @@ def _allows_sdca(costs: Costs) -> bool:
     loss, penalty = costs.problem.loss, costs.problem.penalty
     is_built_in = bool(loss.ramps) or not loss.is_piecewise
     suits_penalty = costs.sparse and loss.is_piecewise if penalty.l1 else penalty.l2 > 0
-    return costs.in_memory and costs.n_coupled == 1 and is_built_in and suits_penalty
+    return (
+        costs.in_memory
+        and costs.n_coupled == 1
+        and is_built_in
+        and suits_penalty
+        and penalty.positive is None
+    )
 
 
 def _sdca_passes(costs: Costs, sizes: Array, natural_width: float) -> tuple[float, Array]:
@@ -69,7 +76,7 @@ def _sdca_passes(costs: Costs, sizes: Array, natural_width: float) -> tuple[floa
     largest = order[:count][np.argsort(-sizes[order[:count]])]
     # The squared length of a row without none, one, two... of the largest columns.
     lengths = sizes[order[count:]].sum() + np.append(np.cumsum(sizes[largest][::-1])[::-1], 0.0)
-    conditions = lengths / (natural_width * penalty.l2 * costs.n_rows)
+    conditions = lengths / (natural_width * costs.n_rows)
     passes = tuning.SDCA_PASSES + tuning.SDCA_PASSES_PER_CONDITION * conditions
     passes *= 1 + np.arange(count + 1) * tuning.SPARSE_ENTRY * costs.n_rows / costs.read
     best = int(np.argmin(passes))

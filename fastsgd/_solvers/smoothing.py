@@ -157,7 +157,7 @@ class CentralPath(Unsmoothed):
 
     def first(self, datafit: Datafit) -> Datafit:
         penalty, loss = self._objective.penalty, datafit.loss
-        unbounded = loss.targets == "sign" and penalty.l1 is None and not penalty.l2[:-1].all()
+        unbounded = loss.targets == "sign" and not penalty.covers_all
         height = _FIRST_HEIGHT * (self._baseline.typical_loss or 1.0) / len(loss.ramps)
         return Barrier(loss, datafit.output, datafit.weight_scale, height, _TILT * unbounded)
 

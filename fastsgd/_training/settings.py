@@ -1,7 +1,7 @@
 """An estimator's parameters, checked and translated for the solvers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -48,6 +48,10 @@ _COUNT = _number("an integer of 1 or more", lambda value: value >= 1, Integral)
 _NON_NEGATIVE = _number("a finite number of 0 or more", lambda value: 0 <= value < math.inf)
 _FRACTION = _number("a number between 0 and 1", lambda value: 0 < value < 1)
 _OWN_LOSS = (lambda value: isinstance(value, Loss), "a fastsgd.losses.Loss")
+_SEVERAL = (
+    lambda value: isinstance(value, Collection) and not isinstance(value, str),
+    "a value or a name for each column",
+)
 
 CONSTRAINTS: dict[str, Constraint] = {
     "alpha": _NON_NEGATIVE,
@@ -71,6 +75,8 @@ CONSTRAINTS: dict[str, Constraint] = {
     ),
     "optimizer": _one_of(*OPTIMIZERS),
     "penalty": _one_of("l2", "l1", "elasticnet", None),
+    "penalty_factor": _either(_SEVERAL, _NONE),
+    "positive": _either(_BOOLEAN, _SEVERAL),
     "power": _number("a finite number of 1 or more", lambda value: 1 <= value < math.inf),
     "power_t": _either(_NON_NEGATIVE, _NONE),
     "quantile": _FRACTION,
@@ -83,6 +89,7 @@ CONSTRAINTS: dict[str, Constraint] = {
         _NONE,
     ),
     "shuffle": _BOOLEAN,
+    "standardize": _BOOLEAN,
     "tol": _either(_NON_NEGATIVE, _NONE),
     "validation_fraction": _FRACTION,
     "verbose": _either(_BOOLEAN, _number("a level from 0", lambda value: value >= 0, Integral)),
@@ -100,6 +107,19 @@ def check_parameter(
     holds, wanted = constraint or CONSTRAINTS[name]
     if not holds(value):
         raise ValueError(f"The {name!r} parameter of {owner} must be {wanted}. Got {value!r}.")
+
+
+def refuse_column_options(estimator: Any, mode: str) -> None:
+    is_set = {
+        "standardize": estimator.standardize,
+        "penalty_factor": estimator.penalty_factor is not None,
+        "positive": not isinstance(estimator.positive, bool | np.bool_) or estimator.positive,
+    }
+    for name in filter(is_set.get, is_set):
+        raise ValueError(
+            f"{name} does not work with {mode}. Use fit or fit_stream with "
+            f"learning_rate='auto' and without eta0 and power_t, or leave {name} out."
+        )
 
 
 def draw_seed(random_state: Any) -> int:
@@ -147,6 +167,7 @@ class Settings:
                 "Under a schedule, a constant rate is the way to forget."
             )
         if rate != "auto":
+            refuse_column_options(estimator, "a schedule")
             options = _scheduled_options(estimator, problem, rate, classifier, seed)
         elif estimator.optimizer != "sgd":
             raise ValueError(

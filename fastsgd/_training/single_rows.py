@@ -15,7 +15,7 @@ from fastsgd._compilation import Array
 from fastsgd._data.blocks import Block
 from fastsgd._solvers.online.learner import LARGEST_VALUE, Overflow
 from fastsgd._solvers.online.newton import Newton
-from fastsgd._training.settings import CONSTRAINTS, Settings
+from fastsgd._training.settings import CONSTRAINTS, Settings, refuse_column_options
 from fastsgd.kernels._matrices import NO_VALUES
 
 _FEW_ENTRIES = 1 << 12
@@ -39,6 +39,7 @@ class KeptSettings:
 
     def __init__(self, estimator: Any, seed: int | None) -> None:
         self.settings = Settings.of(estimator, seed)
+        refuse_column_options(estimator, "partial_fit")
         self.row_learner: RowLearner | None = None
         self._read = itemgetter("loss", *CONSTRAINTS.keys() & vars(estimator).keys())
         self._parameters = self._read(vars(estimator))

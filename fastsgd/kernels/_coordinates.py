@@ -121,16 +121,17 @@ def coordinate_sweep(
     """Minimise a quadratic model with an L1 term over each weight in turn, the intercept following.
 
     ``forces`` holds how far each row's slope has changed. ``facts`` has, for each of ``columns``:
-    its slope, variance, mean, weighted sum, l1 and l2. Returns the gain, and the new sum of forces.
+    its slope, variance, mean, weighted sum, l1, l2 and least weight.
+    Returns the gain, and the new sum of forces.
     """
     data, indices, _ = by_column
     gain = 0.0
     for k in range(len(columns)):
         j, slope, variance, mean = columns[k], facts[k, 0], facts[k, 1], facts[k, 2]
-        total, l1, l2 = facts[k, 3], facts[k, 4], facts[k, 5]
+        total, l1, l2, least = facts[k, 3], facts[k, 4], facts[k, 5], facts[k, 6]
         slope += dot(by_column, j, forces, None, j) - mean * force_sum + l2 * coef[j]
         curvature = variance + l2
-        change = _soft_threshold(coef[j] - slope / curvature, l1 / curvature) - coef[j]
+        change = max(_soft_threshold(coef[j] - slope / curvature, l1 / curvature), least) - coef[j]
         if change:
             gain -= change * (slope + curvature * change / 2) + l1 * (
                 abs(coef[j] + change) - abs(coef[j])

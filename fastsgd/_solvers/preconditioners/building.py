@@ -125,10 +125,10 @@ class Builder:
     def _gauge(self, moments: Moments, coordinates: Array) -> Array:
         """Return curvature against moving all classes alike, which changes no probability.
 
-        The optimum has no such part, except in columns under L1.
+        The optimum has no such part, except in columns with L1 or a sign.
         """
-        l1, columns = self._objective.penalty.l1, coordinates % moments.second.shape[1]
-        strengths = moments.second.min(axis=0) * (True if l1 is None else l1 == 0)
+        columns = coordinates % moments.second.shape[1]
+        strengths = moments.second.min(axis=0) * ~self._objective.penalty.has_kink
         return (columns == columns[:, None]) * strengths[columns]
 
     def _blocks(

@@ -8,7 +8,7 @@ from fastsgd._compilation import Array
 from fastsgd._data.dataset import Dataset
 from fastsgd._objective.objective import Moments
 from fastsgd._objective.penalty import ColumnPenalty
-from fastsgd._solvers.preconditioners.base import Preconditioner
+from fastsgd._solvers.preconditioners.base import Preconditioner, inverse_or_zero
 
 # A column this many times larger than all small ones together is as good as unpenalised.
 _DOMINANT = 1e4
@@ -26,12 +26,12 @@ class RowProducts:
 
     def __init__(self, dataset: Dataset, penalty: ColumnPenalty) -> None:
         self.design = design = dataset.table.design
-        sizes, n_small = dataset.column_sizes[:-1], max(dataset.width - 1 - dataset.n_rows // 2, 1)
-        strongest = penalty.l2.max()
-        limit = _DOMINANT * (np.partition(sizes, n_small - 1)[:n_small].sum() + strongest)
-        self.metric = penalty.free / np.maximum(
-            penalty.l2 / strongest, np.append(sizes, 1.0) / limit
-        )
+        sizes, n_small = dataset.column_sizes, max(dataset.width - 1 - dataset.n_rows // 2, 1)
+        strongest = penalty.l2.max() or 1.0
+        factors = penalty.l2 / strongest
+        small = np.partition(sizes[:-1] * inverse_or_zero(factors[:-1]), n_small - 1)[:n_small]
+        limit = _DOMINANT * (small.sum() + strongest)
+        self.metric = penalty.free * inverse_or_zero(np.maximum(factors, sizes / limit))
         self.strongest_penalty = strongest
         rows, roots = np.arange(dataset.n_rows), np.sqrt(self.metric)
         if dataset.sparse:
