@@ -29,7 +29,7 @@ from fastsgd._training.prediction import margins
 from fastsgd._training.publication import PublishedModel
 from fastsgd._training.resumption import describe_objective
 from fastsgd._training.settings import Settings
-from fastsgd._training.single_rows import is_few_clean_rows
+from fastsgd._training.single_rows import is_clean_sparse_row, is_few_clean_rows
 from fastsgd._training.transaction import transaction
 
 
@@ -192,15 +192,20 @@ class BaseSGD(PublishedModel, callbacks.CallbackSupportMixin, BaseEstimator):
             check_columns(self, empty_like(X), reset=False)
             function = partial(_apply, self.coef_, self.intercept_, finish())
             return map_rows(function, X, finish()(np.empty((0, len(self.intercept_)))))
+        features, names = (X, None) if is_clean_sparse_row(X, fields) else self._features(X)
+        # For sparse rows, building coef_ would cost far more than they do.
+        unbuilt = "coef_" not in fields and not isinstance(features, np.ndarray)
+        coef = fields["_learner"] if unbuilt else self.coef_
+        return finish()(margins(features, coef, self.intercept_, names))
+
+    def _features(self, X: Any) -> tuple[Any, Any]:
+        """Return X as a matrix, checked against the columns of the fit, and its column names."""
         if (names := column_names(X)) is not None:
             check_columns(self, X, reset=False)
         features = read_features(X)
         if names is None:
             check_columns(self, features, reset=False)
-        # For sparse rows, building coef_ would cost far more than they do.
-        unbuilt = "coef_" not in fields and not isinstance(features, np.ndarray)
-        coef = fields["_learner"] if unbuilt else self.coef_
-        return finish()(margins(features, coef, self.intercept_, names))
+        return features, names
 
     def _score_on_dask(self, X: Any, y: Any, sample_weight: Any) -> float:
         from fastsgd._data.dask_source import DaskSource, empty_like

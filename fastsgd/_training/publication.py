@@ -26,8 +26,9 @@ def checksum(values: Any, start: int = 0) -> int:
 
 def fingerprint(coef: Any, intercept: Any) -> int:
     """Return a checksum of the public model, to notice when the caller has changed it."""
-    dense = coef if type(coef) is np.ndarray or not sp.issparse(coef) else coef.toarray()
-    return checksum(dense, checksum(intercept))
+    if type(coef) is np.ndarray and type(intercept) is np.ndarray:
+        return crc32(coef.tobytes(), crc32(intercept.tobytes()))
+    return fingerprint(coef.toarray() if sp.issparse(coef) else np.array(coef), np.array(intercept))
 
 
 class PublishedModel:

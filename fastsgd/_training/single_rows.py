@@ -6,20 +6,27 @@ Anything else, faulty or just unusual, is left to that path and its error messag
 
 import math
 import time
-from operator import is_, itemgetter
+from operator import is_, itemgetter, lt
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from fastsgd._compilation import Array
 from fastsgd._data.blocks import Block
+from fastsgd._solvers.online.ftrl import Ftrl
 from fastsgd._solvers.online.learner import LARGEST_VALUE, Overflow
 from fastsgd._solvers.online.newton import Newton
+from fastsgd._solvers.scheduled import ScheduledOptions
+from fastsgd._solvers.scheduled_row import ScheduledRow
+from fastsgd._training.history import FIELDS
+from fastsgd._training.publication import fingerprint
 from fastsgd._training.settings import CONSTRAINTS, Settings, refuse_column_options
 from fastsgd.kernels._matrices import NO_VALUES
 
 _FEW_ENTRIES = 1 << 12
 _FIRST_ROW = np.zeros(1, np.int64)
+_SIGNS = {True: np.ones(1), False: -np.ones(1)}
 
 
 def is_few_clean_rows(X: Any, fields: dict[str, Any]) -> bool:
@@ -31,6 +38,25 @@ def is_few_clean_rows(X: Any, fields: dict[str, Any]) -> bool:
         and X.dtype == np.float64
         and "feature_names_in_" not in fields
         and math.isfinite(np.vdot(X, X))
+    )
+
+
+def is_clean_sparse_row(X: Any, fields: dict[str, Any]) -> bool:
+    """Whether X is one finite float row of canonical CSR that fits the estimator."""
+    if type(X) not in (sp.csr_matrix, sp.csr_array) or "feature_names_in_" in fields:
+        return False
+    data, indices = X.data, X.indices
+    if X.shape != (1, fields.get("n_features_in_")) or not 0 < len(data) <= _FEW_ENTRIES:
+        return False
+    bounds = [-1, *indices.tolist(), X.shape[1]]
+    return (
+        X.indptr.tolist() == [0, len(data)]
+        and data.shape == indices.shape
+        and indices.dtype.kind == "i"
+        and all(map(lt, bounds, bounds[1:]))
+        and data.dtype in (np.float64, np.float32)
+        and data.flags.carray
+        and math.isfinite(np.vdot(data, data))
     )
 
 
@@ -50,10 +76,9 @@ class KeptSettings:
 
 
 class RowLearner:
-    """Learns from one dense row with one target."""
+    """Learns from one row with one target. Subclasses take the step."""
 
     def __init__(self, settings: Settings, classes: Array | None) -> None:
-        self._loss = settings.problem.loss.compiled
         self._lowest = -LARGEST_VALUE if settings.problem.loss.targets == "real" else 0.0
         self._classes = None if classes is None else classes.tolist()
         labels = self._classes or []
@@ -65,13 +90,16 @@ class RowLearner:
     def learn(self, estimator: Any, X: Any, y: Any, classes: Any) -> bool:
         """Update the estimator and return True, or change nothing."""
         started, target = time.perf_counter(), self._target(y)
-        if target is None or not is_few_clean_rows(X, estimator.__dict__):
+        if target is None or (
+            classes is not None and np.asarray(classes).tolist() != self._classes
+        ):
             return False
-        if classes is not None and np.asarray(classes).tolist() != self._classes:
-            return False
-        if not (len(X) == 1 and X.flags.aligned):
-            return False
-        return self._step(estimator, np.ascontiguousarray(X), target, started)
+        row = self._clean(X, estimator.__dict__)
+        return row is not None and self._step(estimator, row, target, started)
+
+    def _clean(self, X: Any, fields: dict[str, Any]) -> Any:
+        is_clean = is_few_clean_rows(X, fields) and len(X) == 1 and X.flags.aligned
+        return np.ascontiguousarray(X) if is_clean else None
 
     def _target(self, y: Any) -> Array | None:
         """Return y as `encode` would, in a matrix, or None if it is in doubt."""
@@ -84,6 +112,15 @@ class RowLearner:
         return np.asarray(y, np.float64)[None] if is_valid else None
 
     def _step(self, estimator: Any, X: Array, target: Array, started: float) -> bool:
+        raise NotImplementedError
+
+
+class _OnlineRowLearner(RowLearner):
+    def __init__(self, settings: Settings, classes: Array | None) -> None:
+        super().__init__(settings, classes)
+        self._loss = settings.problem.loss.compiled
+
+    def _step(self, estimator: Any, X: Array, target: Array, started: float) -> bool:
         if not estimator._model_is_learners():
             return False
         try:
@@ -91,8 +128,46 @@ class RowLearner:
                 Block(X, target, NO_VALUES), _FIRST_ROW, self._loss
             )
         except Overflow:
+            estimator._learner.undo()
             return False
         estimator._publish_learner(learner, 1, loss, time.perf_counter() - started)
+        return True
+
+
+class _SparseRowLearner(_OnlineRowLearner):
+    def _clean(self, X: Any, fields: dict[str, Any]) -> Any:
+        return X if is_clean_sparse_row(X, fields) else None
+
+
+class _ScheduledRowLearner(RowLearner):
+    def __init__(self, settings: Settings, classes: Array | None, solver: ScheduledRow) -> None:
+        super().__init__(settings, classes)
+        self._solver = solver
+
+    def _step(self, estimator: Any, X: Array, target: Array, started: float) -> bool:
+        fields = estimator.__dict__
+        checkpoint = fields["_resume"]
+        if checkpoint["published"] != fingerprint(fields["coef_"], fields["intercept_"]):
+            return False
+        states, steps = checkpoint["states"], []
+        for k, state in enumerate(states):
+            y = target[0] if len(states) == 1 else _SIGNS[target.item() == k]
+            if (step := self._solver.step(state, X, y)) is None:
+                return False
+            steps.append(step)
+        states, models, objectives, rates, converged = zip(*steps, strict=True)
+        parameters = estimator._parameters(np.array(models))
+        fields.update(
+            parameters,
+            history_=np.array([(sum(objectives), rates[0], time.perf_counter() - started)], FIELDS),
+            converged_=all(converged),
+            t_=fields["t_"] + 1,
+            _resume={
+                **checkpoint,
+                "states": [*states],
+                "published": fingerprint(*parameters.values()),
+            },
+        )
         return True
 
 
@@ -100,6 +175,19 @@ def row_learner_for(estimator: Any, settings: Settings) -> RowLearner | None:
     """Return a short cut if that is all the estimator needs, judged just after a chunk."""
     classes = getattr(estimator, "classes_", None)
     plain = len(estimator.intercept_) == 1 if classes is None else estimator.class_weight is None
-    if plain and not estimator.verbose and isinstance(vars(estimator).get("_learner"), Newton):
-        return RowLearner(settings, classes)
+    if not plain or estimator.verbose:
+        return None
+    learner = vars(estimator).get("_learner")
+    if isinstance(learner, Ftrl):
+        return _SparseRowLearner(settings, classes)
+    if estimator.n_features_in_ > _FEW_ENTRIES:
+        return None
+    if isinstance(learner, Newton):
+        return _OnlineRowLearner(settings, classes)
+    options, problem = settings.options, settings.problem
+    if isinstance(options, ScheduledOptions) and isinstance(estimator.learning_rate, str):
+        is_multinomial = len(estimator._resume["states"]) < len(estimator.intercept_)
+        if options.rule.batch_size == 1 and not is_multinomial:
+            solver = ScheduledRow(problem, options, estimator.n_features_in_)
+            return _ScheduledRowLearner(settings, classes, solver)
     return None

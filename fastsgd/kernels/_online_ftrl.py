@@ -37,6 +37,7 @@ from fastsgd.kernels._online_terms import (
 from fastsgd.kernels._rows import Rows, row_at, stored
 from fastsgd.kernels._running_stats import (
     CURVATURE,
+    LOSS,
     MEMORY,
     N_STATS,
     ROWS,
@@ -206,8 +207,8 @@ def _shrink_after_jumps(
 ) -> None:
     """Scale a weight down as its column scales up (Ross, Mineiro and Langford, 2013).
 
-    Else the new, far larger pull would hold it where it is. A numeric target may bear the
-    weight out; a label cannot, as any margin has the right sign half of the time.
+    Else the new, far larger pull would hold it where it is. A numeric target that jumps
+    along with it bears the weight out; a label cannot, as a wild margin may have the right sign.
     """
     fields, drive, lag = table
     for a in range(1, len(row.slots)):
@@ -219,8 +220,8 @@ def _shrink_after_jumps(
         for k, target in enumerate(row.targets):
             old, before = weight_of(drive[j, k], prox), row.margins[k]
             after = before - (1 - factor) * old * row.values[a]
-            is_borne_out = loss_terms(loss, target, before)[0] <= loss_terms(loss, target, after)[0]
-            if rule.classifies or not is_borne_out:
+            gain = loss_terms(loss, target, after)[0] - loss_terms(loss, target, before)[0]
+            if rule.classifies or not gain > JUMP * JUMP * stats[LOSS]:
                 drive[j, k], row.margins[k] = drive_for(factor * old, prox), after
                 lag[j, k] *= factor
 

@@ -41,9 +41,12 @@ RIDGE_WEIGHT = N_STATS  # The weight of rows that the L2 penalty in A already an
 
 # A column's prior, in rows at its largest value so far. The squared loss needs next to none.
 PRIOR_ROWS, _SQUARED_PRIOR_ROWS = 0.25, 1e-9
-# Adding the L2 penalty to A costs as much as d / 8 rows. So it is added ahead, for that many rows
-# or for this share of all, whichever is more.
-_RIDGE_ROWS_PER_COLUMN, _RIDGE_SLACK = 1 / 8, 0.025
+# Adding the L2 penalty to A costs as much as d / 4 rows, so it is added ahead: for a share of the
+# rows so far, and for at least this many rows per entry of A, which at 300 columns is that cost.
+_RIDGE_SLACK, _RIDGE_ROWS_PER_ENTRY = 0.025, 1e-3
+# Under softmax the classes step at once, as if alone. But a class's rivals move its odds as far
+# again, and the whole Hessian is once to twice its diagonal.
+_SOFTMAX_WIDTH, _SOFTMAX_CURVATURE = 2.0, 1.5
 _TINY = 1e-300
 
 
@@ -134,7 +137,7 @@ def _learn_row(
     share = 1.0
     if slope != 0:
         _copy(state[ROW], state[WORK])
-        width = weight * _solve(state, d)
+        width = weight * _solve(state, d) * (_SOFTMAX_WIDTH if rule.softmax else 1.0)
         slope = smoothed_terms(loss, y, margin, width)[1]  # It is the slope after the step.
         share = trusted_share(rule, slope, weight * width / (stats[WEIGHT] * stats[CURVATURE]))
         _move(state, d, share * weight * slope)
@@ -144,6 +147,7 @@ def _learn_row(
     else:  # A row counts as far as it was followed.
         curvature = share * share * scoring_terms(loss, rule, y, margin)[2]
     observe_curvature(stats, rule, curvature)
+    curvature *= _SOFTMAX_CURVATURE if rule.softmax else 1.0
     _add_outer_product(state, d, state[ROW], 0, weight * curvature)
     if rule.l2 and stats[WEIGHT] > (1 + _RIDGE_SLACK) * stats[RIDGE_WEIGHT]:
         _add_ridge(state, d, rule.l2)
@@ -194,7 +198,7 @@ def _widen_prior(state: Array, d: int, prior_rows: float) -> None:
 def _add_ridge(state: Array, d: int, l2: float) -> None:
     """Add more of the L2 penalty to the quadratic, and move to its new minimum."""
     stats = state[STATS]
-    share_ahead = max(_RIDGE_SLACK, _RIDGE_ROWS_PER_COLUMN * d / stats[MEMORY])
+    share_ahead = max(_RIDGE_SLACK, _RIDGE_ROWS_PER_ENTRY * d * d / stats[MEMORY])
     covered = (1 + share_ahead) * stats[WEIGHT]
     ridge = l2 * (covered - stats[RIDGE_WEIGHT])
     stats[RIDGE_WEIGHT] = covered

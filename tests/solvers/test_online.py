@@ -13,6 +13,7 @@ from support import (
     learned_state,
     one_hot_table,
     parameters_of,
+    plain_table,
     raw_table,
 )
 
@@ -92,19 +93,39 @@ def test_integer_weights_equal_repeated_rows():
     assert_allclose(weighted.coef_, repeated.coef_, rtol=1e-7)
 
 
-@pytest.mark.parametrize("n_classes", [0, 2, 3])
-def test_the_short_cut_for_single_rows_gives_the_bits_of_the_general_path(n_classes):
-    X, y = raw_table(40)
+@pytest.mark.parametrize(
+    ("n_classes", "options"),
+    [
+        (0, {}),
+        (2, {}),
+        (3, {}),
+        (3, {"loss": "multinomial", "half_life": 10}),
+        (0, {"learning_rate": "invscaling"}),
+        (0, {"learning_rate": "adaptive", "tol": 0.5}),
+        (0, {"learning_rate": "constant", "penalty": "l1", "alpha": 0.1, "average": 5}),
+        (2, {"learning_rate": "optimal"}),
+        (3, {"learning_rate": "constant", "loss": "squared_hinge"}),
+    ],
+)
+def test_the_short_cut_for_single_rows_gives_the_bits_of_the_general_path(n_classes, options):
+    X, y = plain_table(40)
     y = np.array(["a", "b", "c"])[np.arange(40) % n_classes] if n_classes else y
-    options = {"classes": np.unique(y)} if n_classes else {}
-    quick, general = ((SGDClassifier if n_classes else SGDRegressor)(random_state=0) for _ in "ab")
+    classes = {"classes": np.unique(y)} if n_classes else {}
+    kind = SGDClassifier if n_classes else SGDRegressor
+    quick, general = (kind(**options, random_state=0) for _ in "ab")
+    for model in (quick, general):
+        model.partial_fit(X[:3], y[:3], sample_weight=[1, 2, 4], **classes)
+    quick._read = None  # The general path would fail.
     for row in chunks(X, y, size=1):
-        quick.partial_fit(*row, **options)
-        general = pickle.loads(pickle.dumps(general)).partial_fit(*row, **options)
-    assert quick._kept_settings.row_learner is not None
+        quick.partial_fit(*row, **classes)
+        general = pickle.loads(pickle.dumps(general)).partial_fit(*row, **classes)
+    del quick._read
     assert quick.coef_.shape == general.coef_.shape
     assert_array_equal(parameters_of(quick), parameters_of(general))
-    assert (quick.t_, quick.history_["objective"]) == (general.t_, general.history_["objective"])
+    assert (quick.t_, quick.converged_) == (general.t_, general.converged_)
+    for field in ("objective", "learning_rate"):
+        assert_array_equal(quick.history_[field], general.history_[field])
+    assert_array_equal(quick.partial_fit(X, y).coef_, general.partial_fit(X, y).coef_)
 
 
 @pytest.mark.parametrize("options", [{}, {"learning_rate": "constant", "eta0": 1e-11}])
@@ -135,9 +156,10 @@ def test_a_chunk_without_weight_changes_nothing():
     assert learned_state(model.partial_fit(X, -y, np.zeros(400))) == before
 
 
-def test_changes_between_calls_are_seen():
+@pytest.mark.parametrize("options", [{}, {"learning_rate": "constant", "eta0": 1e-11}])
+def test_changes_between_calls_are_seen(options):
     X, y = raw_table()
-    model = SGDRegressor().partial_fit(X, y)
+    model = SGDRegressor(**options).partial_fit(X, y)
     snapshot, copy = model.coef_, model.coef_.copy()
     model.partial_fit(X[:1], y[:1])
     assert_array_equal(snapshot, copy)

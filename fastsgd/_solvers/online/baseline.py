@@ -11,7 +11,7 @@ from fastsgd.losses import Loss
 
 # Fewer rows say too little, and more would cost a second pass.
 _LEAST_ROWS, _MOST_ROWS = 32, 128
-_FAR_WORSE = 3.0
+_FAR_WORSE = 2.0
 # What ruins a model shows in the losses on the way. If those are low, few calls are checked.
 _CHECK_EVERY = 16
 _PATIENCE = 2  # Horizons in which a model that forgets may catch up with a change.

@@ -123,7 +123,8 @@ class Ftrl(Learner):
             )
             if math.isnan(loss_sum):
                 raise Overflow
-        centres = centres[: np.flatnonzero(~np.isnan(centres))[-1] + 1]
+        if math.isnan(centres[-1]):
+            centres = centres[: np.flatnonzero(~np.isnan(centres))[-1] + 1]
         return type(self)(self.rule, stats, self.table, centres), loss_sum
 
     def undo(self) -> None:
@@ -161,8 +162,8 @@ class Ftrl(Learner):
         return self._products(_renumbered(X, self.table.find))
 
     def intercept(self) -> Array:
-        values, slots = -np.nan_to_num(self.centres), np.arange(len(self.centres), dtype=np.uint32)
-        values[INTERCEPT] = 1.0
+        values, slots = -self.centres, np.arange(len(self.centres), dtype=np.uint32)
+        values[np.isnan(values)], values[INTERCEPT] = 0.0, 1.0
         return self._products((values, slots, np.array([0, len(slots)])), INTERCEPT)[0]
 
     def coef(self) -> Array:

@@ -84,7 +84,13 @@ class Newton(Learner):
 
     @property
     def model(self) -> Array:  # type: ignore[override]
-        return self._lasso_model if self.rule.l1 else self.smooth_model
+        if self.rule.l1:
+            return self._lasso_model
+        if self.rule.softmax:  # What all classes share changes no probability, only the penalty.
+            shared = self.smooth_model.mean(axis=0)
+            shared[-1] *= self.rule.fit_intercept
+            return self.smooth_model - shared
+        return self.smooth_model
 
     @cached_property
     def _lasso_model(self) -> Array:
