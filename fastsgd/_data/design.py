@@ -215,6 +215,12 @@ class SparseDesign(Design):
         """A transposed copy, as the kernels take it."""
         return as_rows(self.X.tocsc())
 
+    @cached_property
+    def largest_entries(self) -> Array:
+        """The largest magnitude in each column that is not empty."""
+        data, _, starts = self.by_column
+        return np.maximum.reduceat(np.append(np.abs(data), 0.0), starts[:-1].astype(np.intp))
+
     def take(self, rows: Array, columns: Array | None = None) -> Array:
         columns = np.arange(self.width) if columns is None else columns
         places = np.full(self.width, len(columns), np.uint32)
@@ -244,5 +250,7 @@ class SparseDesign(Design):
         scratch = np.empty(len(columns) + 1, np.int64), np.empty(len(columns) + 1)
         kernels.add_sparse_gram(as_rows(self.X), rows, weights, places, others, *scratch, gram)
         among = columns if against_all else slice(None)
-        gram[among] += np.tril(gram[among], -1).T
+        half = gram[among]
+        half.flat[:: len(half) + 1] /= 2
+        gram[among] = half + half.T
         return gram.T

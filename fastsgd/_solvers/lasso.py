@@ -1,11 +1,14 @@
 """The proximal step of the L1 penalty, in the metric of a preconditioner."""
 
 import numpy as np
-from scipy.linalg import cho_solve, cholesky, qr_delete
+from scipy.linalg import cho_solve, lapack
 
 from fastsgd._compilation import Array
+from fastsgd.kernels._factors import drop_columns
 
 _FIRST_ADMISSION = 8
+_MOST_DELETIONS = 32  # Each takes O(d^2) scalar steps; more cost as much as factoring anew.
+_LEAST_PIVOT = 1e-4  # Below it a Cholesky factor has lost half of its digits.
 
 
 class MetricProx:
@@ -19,7 +22,7 @@ class MetricProx:
     """
 
     def __init__(self, root: Array, nearly_singular: bool, guess: Array | None = None) -> None:
-        self._root, self._metric = root, None if nearly_singular else root.T @ root
+        self._root, self._metric, self._nearly_singular = root, root.T @ root, nearly_singular
         self._last = guess
         self._factored, self._factor = np.empty(0, np.intp), np.empty((0, 0))
 
@@ -74,18 +77,24 @@ class MetricProx:
         return moves[np.argmin(moves @ residual + bends / 2)]
 
     def _times(self, vector: Array) -> Array:
-        return (self._root @ vector) @ self._root
+        return (
+            (self._root @ vector) @ self._root if self._nearly_singular else self._metric @ vector
+        )
 
     def _solve(self, active: Array, residual: Array) -> Array:
         gone = np.flatnonzero(~np.isin(self._factored, active))
-        if len(self._factored) - len(gone) == len(active) and len(gone) <= len(active) // 32:
-            for k in gone[::-1]:  # O(d^2) each, where factoring anew is O(d^3).
-                unused = np.eye(len(self._factor), order="F")
-                factor = qr_delete(unused, self._factor, k, 1, "col", True, False)[1]
-                self._factor = np.asfortranarray(factor[:-1])
-        elif self._metric is None:
-            self._factor = np.asarray(np.linalg.qr(self._root[:, active], mode="r"))
+        if len(self._factored) - len(gone) == len(active) and len(gone) <= _MOST_DELETIONS:
+            drop_columns(self._factor, gone)
+            self._factor = np.ascontiguousarray(self._factor[: len(active), : len(active)])
         else:
-            self._factor = cholesky(self._metric[np.ix_(active, active)], check_finite=False)
+            self._factor = np.ascontiguousarray(self._factor_of(active))
         self._factored = active
-        return cho_solve((self._factor, False), residual, check_finite=False)
+        return cho_solve((self._factor.T, True), residual, check_finite=False)
+
+    def _factor_of(self, active: Array) -> Array:
+        lower, failed = lapack.dpotrf(
+            self._metric[active][:, active].T, lower=True, overwrite_a=True
+        )
+        if failed or (self._nearly_singular and lower.diagonal().min() < _LEAST_PIVOT):
+            return np.asarray(np.linalg.qr(self._root[:, active], mode="r"))
+        return lower.T

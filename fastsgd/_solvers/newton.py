@@ -98,6 +98,7 @@ class Newton:
             yield from self._restart(undamped)  # Damping makes the decrement too small.
         settled = self._is_within_tol() and (
             self._n_idle >= _STUCK
+            or self._step.is_proved
             or (
                 yield from self._smoothing.is_settled(
                     self.point, self._step, (moments, step.decrement), self._allowed()

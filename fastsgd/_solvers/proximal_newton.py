@@ -13,7 +13,7 @@ from fastsgd._objective.objective import Iterate, Objective
 from fastsgd._objective.requests import Snapshot
 from fastsgd._objective.scheduling import Task
 from fastsgd._solvers import tuning
-from fastsgd._solvers.coordinate_descent import CoordinateDescent, duality_gap
+from fastsgd._solvers.coordinate_descent import CoordinateDescent, excess_bound
 from fastsgd._solvers.costs import Costs
 from fastsgd._solvers.lasso import MetricProx
 from fastsgd._solvers.preconditioners.base import inverse_or_zero, least_curvature
@@ -33,7 +33,7 @@ class ProximalSteps:
     def __init__(self, objective: Objective, costs: Costs, builder: Builder, seed: int) -> None:
         self._objective, self._costs, self._builder = objective, costs, builder
         self._descent_budget, self._generator = 4 * costs.first_budget, np.random.default_rng(seed)
-        self._n_undecided, self._last_decrement = 0, math.inf
+        self._n_undecided, self._last_decrement, self._descent_has_failed = 0, math.inf, False
 
     def find(
         self, point: Iterate, small_enough: Callable[[float], float], last_length: float
@@ -47,12 +47,9 @@ class ProximalSteps:
         slack = self._slack(point)
         support = int(np.count_nonzero(point.model))
         size = support + max(support, _LEAST_NEWCOMERS, self._n_undecided)
-        if (
-            costs.sparse
-            and penalty.covers_all
-            and costs.in_memory
-            and self._descent_budget < _FACTORINGS_PER_STEP * costs.cholesky(size)
-        ):
+        is_cheaper = self._descent_budget < _FACTORINGS_PER_STEP * costs.cholesky(size)
+        can_descend = costs.sparse and costs.in_memory and penalty.covers_all
+        if can_descend and (is_cheaper or not self._descent_has_failed):
             return self._by_coordinate_descent(point, snapshot, slack < 0, small_enough(0.0))
         if (
             size > tuning.MOST_FACTORED
@@ -87,12 +84,15 @@ class ProximalSteps:
     def _by_coordinate_descent(
         self, point: Iterate, snapshot: Snapshot, working: Array, small_enough: float
     ) -> Step:
-        gap = duality_gap(point, self._objective.penalty)
+        gap = excess_bound(point, self._objective.penalty)
         if gap <= small_enough:
-            return Step(np.zeros_like(point.model), gap, gap, Method.PROXIMAL_NEWTON)
+            return Step(
+                np.zeros_like(point.model), gap, gap, Method.PROXIMAL_NEWTON, is_proved=True
+            )
         descent = CoordinateDescent(self._objective, point, snapshot, working)
         if not descent.solve(self._descent_budget / self._costs.one_pass, self._generator):
             self._descent_budget *= tuning.GROWTH
+            self._descent_has_failed = True
         move = descent.model - point.model
         decrement = max(self._objective.penalty.linear_gain(point.model, point.gradient, move), 0.0)
         return Step(move, decrement, gap, Method.PROXIMAL_NEWTON)

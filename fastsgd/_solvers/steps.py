@@ -32,6 +32,7 @@ class Step(NamedTuple):
     decrement_bound: float  # how large g' H^-1 g may be
     method: Method
     rate: float = 1.0
+    is_proved: bool = False  # The bound rests on the penalty, so it holds however the loss bends.
     is_exact: bool = False  # The move minimises the quadratic model, to many digits.
 
 

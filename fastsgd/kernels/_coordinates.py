@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from fastsgd._compilation import Array, Kernel, Output, helper
-from fastsgd.kernels._lanes import prefetch_near
+from fastsgd.kernels._lanes import fence, prefetch_near
 from fastsgd.kernels._loss_calls import loss_terms, smoothed_terms
 from fastsgd.kernels._rows import Rows, add_row, add_scaled_row, dot, lookahead, row_at, stored
 from fastsgd.losses import SQUARED_ADDRESS, CompiledLoss
@@ -112,34 +112,37 @@ def dual_gaps(
 def coordinate_sweep(
     by_column: Rows,
     columns: Array,
-    curvatures: Array,
     facts: Array,
+    curvatures: Array,
+    order: Array,
     coef: Output,
     forces: Output,
+    gains: Output,
     force_sum: float,
-) -> tuple[float, float]:
+) -> float:
     """Minimise a quadratic model with an L1 term over each weight in turn, the intercept following.
 
-    ``forces`` holds how far each row's slope has changed. ``facts`` has, for each of ``columns``:
-    its slope, variance, mean, weighted sum, l1, l2 and least weight.
-    Returns the gain, and the new sum of forces.
+    ``forces`` holds how far each row's slope has changed. For each of ``columns``, ``facts`` has
+    its slope, variance, mean, weighted sum, l1, l2, and least and greatest weight.
+    Writes what each step gains, and returns the new sum of the forces.
     """
     data, indices, _ = by_column
-    gain = 0.0
-    for k in range(len(columns)):
+    for i in range(len(order)):
+        k, upcoming = order[i], columns[row_at(order, i + 1)]
         j, slope, variance, mean = columns[k], facts[k, 0], facts[k, 1], facts[k, 2]
-        total, l1, l2, least = facts[k, 3], facts[k, 4], facts[k, 5], facts[k, 6]
-        slope += dot(by_column, j, forces, None, j) - mean * force_sum + l2 * coef[j]
-        curvature = variance + l2
-        change = max(_soft_threshold(coef[j] - slope / curvature, l1 / curvature), least) - coef[j]
-        if change:
-            gain -= change * (slope + curvature * change / 2) + l1 * (
-                abs(coef[j] + change) - abs(coef[j])
-            )
-            coef[j] += change
-            force_sum += change * total
+        total, l1, l2, least, most = facts[k, 3], facts[k, 4], facts[k, 5], facts[k, 6], facts[k, 7]
+        prefetch_near(data, np.int64(by_column[2][upcoming]))
+        prefetch_near(indices, np.int64(by_column[2][upcoming]))
+        old, curvature, even, odd = coef[j], variance + l2, 0.0, 0.0
+        for entry in stored(by_column, j):
+            even, odd = odd, even + data[entry] * fence(forces[indices[entry]])
+        slope += even + odd - mean * force_sum + l2 * old
+        new = _soft_threshold(old - slope / curvature, l1 / curvature)
+        new = min(max(new, least), most)
+        change = new - old
+        gains[k] = -change * (slope + curvature * change / 2) - l1 * (abs(new) - abs(old))
+        if change != 0:
+            coef[j], force_sum = new, force_sum + change * total
             for entry in stored(by_column, j):
-                forces[indices[entry]] += (
-                    change * curvatures[indices[entry]] * np.float64(data[entry])
-                )
-    return gain, force_sum
+                forces[indices[entry]] += change * data[entry] * curvatures[indices[entry]]
+    return force_sum

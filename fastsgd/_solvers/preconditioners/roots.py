@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
-from scipy.linalg import blas, eigh, lapack
+from scipy.linalg import blas, eigh, lapack, solve_triangular
 
 from fastsgd._compilation import Array
 from fastsgd._objective.scheduling import Task
@@ -41,27 +41,56 @@ class CholeskyRoot:
         return blas.dtpsv(self._size, self._packed, whitened) * self.scale
 
 
-class EigenRoot:
-    """For a nearly singular matrix. Directions that hold nothing are left out of its inverse."""
+class PivotedRoot:
+    """For a nearly singular matrix: a pivoted Cholesky factor, then its weak directions.
+
+    Directions that hold nothing are left out of the inverse, so no move has a part along them.
+    """
 
     nearly_singular = True
 
-    def __init__(self, values: Array, vectors: Array, floors: Array, scale: Array) -> None:
-        self.scale, self._vectors = scale, vectors
+    def __init__(self, factor: Array, order: Array, scale: Array) -> None:
+        """``factor`` has a row for each strong pivot, and its columns in that ``order``."""
+        self.scale, self._order, self._rank = scale, order, len(factor)
+        self._factor, self._strong = factor, np.asfortranarray(factor[:, : self._rank])
+        weak = np.zeros((len(scale), len(scale) - self._rank))
+        weak[order[: self._rank]] = -self._solve(factor[:, self._rank :], trans=0)
+        weak[order[self._rank :]] = np.eye(weak.shape[1])
+        self.weak = np.linalg.qr(weak)[0]  # orthonormal columns, which the factor maps to zero
+
+    def complete(self, weak_hessian: Array, centring_errors: Array) -> None:
+        """Take in the curvature among the weak directions."""
+        # NumPy's divide-and-conquer routine can fail to converge on clustered eigenvalues.
+        values, rotation = eigh(weak_hessian, check_finite=False)
+        self.weak = self.weak @ rotation
+        floors = NULL_CURVATURE + centring_errors @ self.weak**2
         self._roots = np.sqrt(np.maximum(values, floors))
         self._inverse_roots = (values > floors) / self._roots
 
+    def _solve(self, values: Array, trans: int) -> Array:
+        return (
+            solve_triangular(self._strong, values, trans=trans, check_finite=False)
+            if values.size
+            else values
+        )
+
     def matrix(self) -> Array:
-        return self._vectors.T * self._roots[:, None]
+        return np.vstack([self._factor[:, np.argsort(self._order)], (self.weak * self._roots).T])
 
     def whiten(self, gradient: Array) -> Array:
-        return ((gradient.T * self.scale) @ self._vectors * self._inverse_roots).T
+        scaled = (gradient.T * self.scale).T
+        along_weak = self.weak.T @ scaled
+        rest = (scaled - self.weak @ along_weak)[self._order[: self._rank]]
+        return np.concatenate([self._solve(rest, trans=1), (along_weak.T * self._inverse_roots).T])
 
     def to_move(self, whitened: Array) -> Array:
-        return self._vectors @ (whitened * self._inverse_roots) * self.scale
+        move = np.zeros(len(self.scale))
+        move[self._order[: self._rank]] = self._solve(whitened[: self._rank], trans=0)
+        along_weak = whitened[self._rank :] * self._inverse_roots - move @ self.weak
+        return (move + self.weak @ along_weak) * self.scale
 
 
-Root: TypeAlias = CholeskyRoot | EigenRoot
+Root: TypeAlias = CholeskyRoot | PivotedRoot
 
 
 def root_of(
@@ -83,12 +112,12 @@ def root_of(
     if not failed and lapack.dpocon(upper, 1.0)[0] > _WEAK:
         return CholeskyRoot(upper, scale)
     del upper
-    # NumPy's divide-and-conquer routine can fail to converge on clustered eigenvalues.
-    values, vectors = eigh(gram, overwrite_a=True, check_finite=False)
-    floors, weak = np.zeros(len(values)), vectors[:, values < _WEAK]
-    if count := weak.shape[1]:
-        hessian = (yield from remeasure(weak.T * scale)) + (weak.T * ridge) @ weak
-        values[:count], rotation = eigh(hessian, check_finite=False)
-        weak = vectors[:, :count] = weak @ rotation
-        floors[:count] = NULL_CURVATURE + _CENTRING_ERROR * (offsets * scale) ** 2 @ weak**2
-    return EigenRoot(values, vectors, floors, scale)
+    factor, pivots, rank, _ = lapack.dpstrf(
+        gram.T if gram.flags.c_contiguous else gram, _WEAK, overwrite_a=True
+    )
+    root = PivotedRoot(np.triu(factor[:rank]), pivots - 1, scale)
+    hessian = (root.weak.T * ridge) @ root.weak
+    if hessian.size:
+        hessian += yield from remeasure(root.weak.T * scale)
+    root.complete(hessian, _CENTRING_ERROR * (offsets * scale) ** 2)
+    return root
