@@ -66,17 +66,22 @@ class Baseline:
         return abs(float(datafit.terms_of(clipped, self._shares, margins).totals[0] or totals[0]))
 
     @cached_property
+    def _scales(self) -> tuple[float, float]:
+        """A typical loss and squared slope. A rare class must not make a classifier's small."""
+        if self._is_exact:
+            loss, _, squared_slope, _ = self._terms(0.0)[0]
+            return loss, squared_slope
+        return self.typical_loss, self._terms(self.intercepts[0])[0][2]
+
+    @property
     def squared_slope(self) -> float:
-        return float(self._terms(self.intercepts[0])[0][2])
+        return float(self._scales[1])
 
     @property
     def natural_width(self) -> float:
         """1 / typical curvature: smoothing this wide changes the loss by about its size."""
-        return (
-            self.typical_loss / self.squared_slope
-            if self.typical_loss and self.squared_slope
-            else 1.0
-        )
+        loss, squared_slope = self._scales
+        return float(loss / squared_slope) if loss and squared_slope else 1.0
 
     @property
     def typical_margin(self) -> float:
@@ -92,7 +97,7 @@ class MultinomialBaseline(Baseline):
         logs = np.log(np.maximum(shares, np.exp(-_SURE_MARGIN))) * problem.fit_intercept
         self.intercepts = logs - logs.mean()
         self.typical_loss = float(np.logaddexp.reduce(logs) - shares @ logs)
-        self.squared_slope = float(shares @ (1 - shares) ** 2)
+        self._scales = self.typical_loss, float(shares @ (1 - shares) ** 2)
 
     @property
     def exact_loss(self) -> float:

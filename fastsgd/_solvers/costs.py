@@ -99,7 +99,7 @@ class Costs:
             return math.inf
         products = self.n_rows * self.gram_row(n_columns, self.width)
         # Every iteration reads the factor twice, and a step takes ten or so.
-        use = 20 * tuning.DENSE_ENTRY + tuning.MATRIX_ENTRY + n_columns * tuning.MULTIPLY_ADD
+        use = 20 * tuning.DENSE_ENTRY + tuning.MATRIX_ENTRY + 2 * n_columns * tuning.MULTIPLY_ADD
         return products + entries * use + _factor(n_columns)
 
     def woodbury(self) -> float:

@@ -99,6 +99,8 @@ class ProxSDCA:
             self.verdict = Verdict.STALLED
         elif proximal_gap > _LAGGING * max(self._gap, allowed):
             self._weaken_proximal_term()
+        elif proximal_gap > self._gap:
+            self._move_tail_centre()
         self._unsettled |= check.gaps > self._negligible(max(allowed, self._gap / _CUT_PER_EPOCH))
 
     def _allowed(self) -> float:
@@ -114,7 +116,7 @@ class ProxSDCA:
         y = table.targets(self._datafit.output, slice(None))
         n_passes, aim = 0.0, None
         while n_passes < _MOST_PASSES_PER_EPOCH and len(rows):
-            self._move_centres()
+            self._move_head_centre()
             order = Shuffle(len(rows), int(table.design.row_entries), self._generator).rows(
                 0, len(rows)
             )
@@ -142,9 +144,12 @@ class ProxSDCA:
             dual_sweep(*design.kernel_view()[:2], rows[part], *given, *state, gaps[part])
         return gaps
 
-    def _move_centres(self) -> None:
+    def _move_head_centre(self) -> None:
         move, self._head_centre = self._head - self._head_centre, self._head.copy()
         self._head += self._metric.head_pull * move
+
+    def _move_tail_centre(self) -> None:
+        """All rows feel this, so it waits until the last proximal problem is nearly solved."""
         if self._lasso is not None:
             move, self._coef_centre = self._coef - self._coef_centre, self._coef.copy()
             self._lasso[0][:] += self._metric.pull * move

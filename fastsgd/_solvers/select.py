@@ -99,7 +99,8 @@ def newton_cost(costs: Costs) -> float:
     """Return what a whole fit of one output costs by any of the Newton methods."""
     loss = costs.problem.loss
     step = (
-        min(costs.first_budget, costs.cholesky(costs.width), costs.woodbury()) + 3 * costs.one_pass
+        min(costs.first_budget, costs.cholesky(costs.width), costs.woodbury())
+        + tuning.STEP_PASSES * costs.one_pass
     )
     if loss.constant_hessian or subsample_rows(costs):
         return step * costs.n_hessians / costs.n_outputs

@@ -21,6 +21,7 @@ FURTHER_OUTPUT = 0.25  # what each further output adds to a pass, as a share of 
 # A better one is built at once if it costs less than that.
 QUADRATIC_PASSES, SMOOTH_PASSES, BARRIER_PASSES = 20, 12, 60
 PARTIAL_SHARE = 1 / 3  # of that goes to a partial factor, which only shortens them.
+STEP_PASSES = 5  # that a Newton step takes besides: gradient, moments, margins and line search
 SMOOTH_STEPS, BARRIER_STEPS = 8, 25  # Newton steps in a typical fit
 GROWTH = (
     4  # of a budget or a sample that has failed; the failures then cost a third of the last try
@@ -37,7 +38,7 @@ LEAST_SUBSAMPLES, SUBSAMPLE_ROWS_PER_COLUMN = 12, 20  # A shorter table is quick
 SAMPLE_MISMATCH, LENT_MISMATCH = 2.0, 1.5
 
 # SDCA takes this many passes, plus so many times its condition, mean(|x|^2) * curvature / (l2 * n).
-SDCA_PASSES, SDCA_PASSES_PER_CONDITION = 10, 3
+SDCA_PASSES, SDCA_PASSES_PER_CONDITION = 10, 2
 SDCA_LASSO_PASSES = 300
 SDCA_ROUNDS = 8
 MOST_DOMINANT_COLUMNS = 32  # that SDCA whitens; each is as costly as one more non-zero in every row

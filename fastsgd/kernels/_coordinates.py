@@ -8,13 +8,23 @@ import numpy as np
 from fastsgd._compilation import Array, Kernel, Output, helper
 from fastsgd.kernels._lanes import fence, prefetch_near
 from fastsgd.kernels._loss_calls import loss_terms, smoothed_terms
-from fastsgd.kernels._rows import Rows, add_row, add_scaled_row, dot, lookahead, row_at, stored
+from fastsgd.kernels._rows import (
+    Rows,
+    add_row,
+    add_scaled_row,
+    by_layout,
+    dot,
+    lookahead,
+    row_at,
+    stored,
+)
 from fastsgd.losses import SQUARED_ADDRESS, CompiledLoss
 
 # What all outputs know of a row: its weight, x' M^-1 x, and from HEAD on its whitened columns.
 SHARE, LENGTH, HEAD = range(3)
 SLOPE, CONJUGATE = range(2)  # An output's dual variable u of a row, and the conjugate loss at u.
 _STEP_ERROR = 0.25  # A dual step this far from exact still gains over nine tenths.
+_CACHED_WEIGHTS = 1 << 16  # More do not stay in L2, so each row asks for its own in advance.
 
 Lasso: TypeAlias = tuple[Array, Array]  # each weight before soft thresholding; its threshold
 
@@ -45,6 +55,14 @@ def _dual_step(
     return before, slope, slope * (without_row - width * slope / 2) - value
 
 
+def _sparse_prefetch_weights(X: Rows, row: int, coef: Array) -> None:
+    for entry in stored(X, row):
+        prefetch_near(coef, np.int64(X[1][entry]))
+
+
+_prefetch_weights = by_layout(lambda X, row, coef: None, _sparse_prefetch_weights)
+
+
 @Kernel
 def dual_sweep(
     X: Rows,
@@ -72,6 +90,8 @@ def dual_sweep(
         prefetch_near(y, upcoming)
         prefetch_near(duals, 2 * upcoming)
         prefetch_near(facts, facts.shape[1] * upcoming)
+        if len(coef) > _CACHED_WEIGHTS:
+            _prefetch_weights(X, row_at(rows, i + ahead // 4), coef)
         margin = dot(X, row, coef, centre, upcoming)
         for k in range(len(head)):
             margin += facts[row, HEAD + k] * head[k]
