@@ -18,10 +18,9 @@ from fastsgd import SGDRegressor
 _MB = 10**6
 _N_ROWS, _N_COLUMNS = rows(10**6), 100
 _ALLOWANCE = 32 * _N_ROWS / _MB + 32
-_ONE_COPY = 8 * _N_ROWS * _N_COLUMNS / _MB
 _LAYOUTS = {
-    f"{label(_N_ROWS, _N_COLUMNS)} {layout}": Target(at_most=_ALLOWANCE + copies * _ONE_COPY)
-    for layout, copies in {"float64": 0, "float32": 0, "Fortran": 1, "frame": 1}.items()
+    f"{label(_N_ROWS, _N_COLUMNS)} {layout}": Target(at_most=_ALLOWANCE)
+    for layout in ("float64", "float32", "Fortran", "frame")
 }
 
 _STREAM_MB, _CHUNK_MB, _CHUNK_COLUMNS = rows(10_000), 10, 50

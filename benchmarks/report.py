@@ -9,7 +9,18 @@ from typing import Any
 from benchmarks.support.figures import Figure, Target, table_head, table_row
 from benchmarks.support.sizes import use_quick_sizes
 
-_MODULES = "epochs", "fits", "rivals", "rows", "online", "memory", "cluster", "startup", "workbench"
+_MODULES = (
+    "epochs",
+    "fits",
+    "rivals",
+    "rows",
+    "online",
+    "memory",
+    "frames",
+    "cluster",
+    "startup",
+    "workbench",
+)
 
 
 def _cases() -> Iterator[tuple[str, Any, str]]:

@@ -7,16 +7,19 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
+import scipy.sparse as sp
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
 from fastsgd._compilation import Array
 from fastsgd._data.blocks import Block
-from fastsgd._data.columns import check_columns, read_checked
-from fastsgd._data.inputs import column_names, is_dask, read_features, read_start
+from fastsgd._data.columns import check_columns, levels_of, note_levels, read_checked
+from fastsgd._data.inputs import column_names, is_dask, read_start
+from fastsgd._data.levels import Levels, coefficient_names, n_coefficients
 from fastsgd._data.sources import MemorySource, Source, StreamSource
 from fastsgd._data.streams import Passes
+from fastsgd._solvers.solver import AutomaticOptions
 from fastsgd._training import callbacks, holdout
 from fastsgd._training.blas import one_blas_thread
 from fastsgd._training.column_options import with_column_options
@@ -25,7 +28,7 @@ from fastsgd._training.loop import models_of, run_epochs
 from fastsgd._training.methods import solvers_for
 from fastsgd._training.pickling import FORMAT_VERSION as FORMAT_VERSION
 from fastsgd._training.pickling import live_fields, plain_fields
-from fastsgd._training.prediction import margins
+from fastsgd._training.prediction import margins, read_for_margins
 from fastsgd._training.publication import PublishedModel
 from fastsgd._training.resumption import describe_objective
 from fastsgd._training.settings import Settings
@@ -70,7 +73,9 @@ class BaseSGD(PublishedModel, callbacks.CallbackSupportMixin, BaseEstimator):
         Parameters
         ----------
         X : array, data frame or sparse matrix of shape (n_samples, n_features)
-            Also a Dask array or frame. C-ordered or CSR floats are not copied.
+            Also a Dask array or frame. A category, enum or text column stands for its
+            one-hot coding. C-ordered or CSR floats are not copied, nor under "auto" are
+            long frames of numbers and Fortran arrays.
         y : array of shape (n_samples,)
             Targets. The regressor also takes (n_samples, n_outputs).
         coef_init, intercept_init : array, default=None
@@ -88,14 +93,17 @@ class BaseSGD(PublishedModel, callbacks.CallbackSupportMixin, BaseEstimator):
             split_state = deepcopy(self.random_state) if self.early_stopping else None
             settings, validation = Settings.for_fit(self), None
             if is_dask(X):
-                from fastsgd._data.dask_source import DaskSource, empty_like
+                from fastsgd._data.dask_source import DaskSource, empty_like, survey_of
 
-                check_columns(self, empty_like(X), reset=True)
+                columns = empty_like(X)
+                note_levels(self, survey_of(X))
+                check_columns(self, columns, reset=True)
                 source: Source = DaskSource.of(
-                    X, y, sample_weight, self._read_targets, settings.n_threads
+                    X, y, sample_weight, self._read_targets, settings.n_threads, levels_of(self)
                 )
             else:
-                block = self._read(X, y, sample_weight, settings.n_threads, reset=True)
+                in_place = isinstance(settings.options, AutomaticOptions)
+                block = self._read(X, y, sample_weight, settings.n_threads, True, in_place=in_place)
                 if block.is_weightless:
                     raise ValueError("Sample weights must contain at least one non-zero number.")
                 source = MemorySource(block)
@@ -133,11 +141,38 @@ class BaseSGD(PublishedModel, callbacks.CallbackSupportMixin, BaseEstimator):
 
             def read(X: Any, y: Any, sample_weight: Any = None) -> Block:
                 first = not hasattr(self, "n_features_in_")
-                return self._read(X, y, sample_weight, settings.n_threads, reset=first)
+                return self._read(
+                    X, y, sample_weight, settings.n_threads, first, survey=passes.survey
+                )
 
-            stream = StreamSource(Passes(source, read))
+            passes = Passes(source, read)
+            stream = StreamSource(passes)
             self._fit(stream, self._learn_targets(stream), settings, {})
         return self
+
+    @property
+    def coef_names_(self) -> Array:
+        """For frames, the name of each entry of ``coef_``: a level's is ``column_level``."""
+        if "_X_columns" not in self.__dict__:
+            raise AttributeError("coef_names_ exists only after a fit on a data frame.")
+        return np.array(coefficient_names(self.__dict__["_X_columns"], levels_of(self)), object)
+
+    def to_sklearn(self) -> Any:
+        """Return plain scikit-learn objects that predict the same, and export to ONNX.
+
+        They need no fastsgd. They carry the model, not the parameters that led to it,
+        so fitting them again gives another.
+
+        Returns
+        -------
+        estimator
+            A fitted linear model; after a fit on categorical columns, a pipeline of a
+            one-hot encoder and that model.
+        """
+        from fastsgd._training.export import to_sklearn
+
+        check_is_fitted(self)
+        return to_sklearn(self)
 
     @callbacks.with_callbacks
     def _fit(
@@ -157,7 +192,8 @@ class BaseSGD(PublishedModel, callbacks.CallbackSupportMixin, BaseEstimator):
             coef = self.coef_ if coef is None else coef
             intercept = self.intercept_ if intercept is None else intercept
         settings = with_column_options(self, settings)
-        starts = read_start(coef, intercept, targets.n_outputs, self.n_features_in_)
+        width = n_coefficients(levels_of(self), self.n_features_in_)
+        starts = read_start(coef, intercept, targets.n_outputs, width)
 
         with History(self.max_iter, self.verbose) as history:
             solvers = solvers_for(source, targets, settings, starts)
@@ -173,8 +209,10 @@ class BaseSGD(PublishedModel, callbacks.CallbackSupportMixin, BaseEstimator):
             reasons = (solver.shortfall for solver in solvers if not solver.converged)
             warnings.warn(next(reasons), ConvergenceWarning, stacklevel=4)
 
-    def _read(self, X: Any, y: Any, sample_weight: Any, n_threads: int, reset: bool) -> Block:
-        return read_checked(self, X, y, sample_weight, n_threads, reset)
+    def _read(
+        self, X: Any, y: Any, sample_weight: Any, n_threads: int, reset: bool, **how: Any
+    ) -> Block:
+        return read_checked(self, X, y, sample_weight, n_threads, reset, **how)
 
     def _validate(self, targets: Any, validation: Block, models: Array) -> float:
         predictions = self._predictor()(margins(validation.X, models[:, :-1], models[:, -1]))
@@ -190,19 +228,19 @@ class BaseSGD(PublishedModel, callbacks.CallbackSupportMixin, BaseEstimator):
             from fastsgd._data.dask_source import empty_like, map_rows
 
             check_columns(self, empty_like(X), reset=False)
-            function = partial(_apply, self.coef_, self.intercept_, finish())
+            function = partial(_apply, self.coef_, self.intercept_, finish(), levels_of(self))
             return map_rows(function, X, finish()(np.empty((0, len(self.intercept_)))))
         features, names = (X, None) if is_clean_sparse_row(X, fields) else self._features(X)
         # For sparse rows, building coef_ would cost far more than they do.
-        unbuilt = "coef_" not in fields and not isinstance(features, np.ndarray)
+        unbuilt = "coef_" not in fields and sp.issparse(features)
         coef = fields["_learner"] if unbuilt else self.coef_
         return finish()(margins(features, coef, self.intercept_, names))
 
     def _features(self, X: Any) -> tuple[Any, Any]:
         """Return X as a matrix, checked against the columns of the fit, and its column names."""
-        if (names := column_names(X)) is not None:
+        if column_names(X) is not None:
             check_columns(self, X, reset=False)
-        features = read_features(X)
+        features, names = read_for_margins(X, levels_of(self))
         if names is None:
             check_columns(self, features, reset=False)
         return features, names
@@ -213,10 +251,10 @@ class BaseSGD(PublishedModel, callbacks.CallbackSupportMixin, BaseEstimator):
         check_is_fitted(self)
         check_columns(self, empty_like(X), reset=False)
         source, targets = (
-            DaskSource.of(X, y, sample_weight, self._read_targets, 1),
+            DaskSource.of(X, y, sample_weight, self._read_targets, 1, levels_of(self)),
             self._known_targets(),
         )
-        predict = partial(_apply, self.coef_, self.intercept_, self._predictor())
+        predict = partial(_apply, self.coef_, self.intercept_, self._predictor(), {})
         return targets.score(source.total(_score_terms, targets, predict))
 
     def __sklearn_tags__(self) -> Any:
@@ -231,8 +269,11 @@ class BaseSGD(PublishedModel, callbacks.CallbackSupportMixin, BaseEstimator):
         super().__setstate__(live_fields(self, state))
 
 
-def _apply(coef: Any, intercept: Array, finish: Callable[[Array], Array], X: Any) -> Array:
-    return finish(margins(read_features(X), coef, intercept, column_names(X)))
+def _apply(
+    coef: Any, intercept: Array, finish: Callable[[Array], Array], levels: Levels, X: Any
+) -> Array:
+    features, names = read_for_margins(X, levels)
+    return finish(margins(features, coef, intercept, names))
 
 
 def _score_terms(block: Block, targets: Any, predict: Callable[[Any], Array]) -> list[Array]:

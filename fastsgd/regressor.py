@@ -114,6 +114,8 @@ class SGDRegressor(RegressorMixin, BaseSGD):
     t_ : float
         One more than the rows seen, over all epochs.
     n_features_in_ : int
+    coef_names_ : ndarray of str
+        Only for frames: the name of each entry of ``coef_``, such as "carrier_AA".
     feature_names_in_ : ndarray of str
         Only for frames whose column names are all strings.
 

@@ -30,6 +30,13 @@ def flights(sparse: bool = False) -> Problem:
     return Problem(X if sparse else X.toarray(), y, n_raw_columns=len(_NUMBERS))
 
 
+def flights_frame(n_categories: int) -> tuple[Any, Any]:
+    """The same numbers and the first few categories as a pandas frame, and the arrival delay."""
+    frame = _read("nycflights13", "flights")[[*_NUMBERS, *_CATEGORIES, "arr_delay"]].dropna()
+    types = dict.fromkeys(_CATEGORIES[:n_categories], "category")
+    return frame[[*_NUMBERS, *types]].astype(types), np.array(frame["arr_delay"], np.float64)
+
+
 def insteval() -> Problem:
     """A rating, on one-hot student, lecturer, ages, service and department."""
     frame = _read("lme4", "InstEval")

@@ -6,12 +6,12 @@ from typing import Any, Self
 import numpy as np
 
 from fastsgd._compilation import Array
+from fastsgd._data.column_matrix import refuse_non_finite
 from fastsgd.kernels._matrices import (
     NO_VALUES,
     Matrix,
     as_matrix,
     entries_per_row,
-    refuse_non_finite,
 )
 
 

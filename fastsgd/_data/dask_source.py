@@ -13,7 +13,9 @@ import numpy as np
 from fastsgd._compilation import Array
 from fastsgd._data.blocks import Block
 from fastsgd._data.dask_partitions import aligned_partitions, partitions, whole_rows
+from fastsgd._data.frame_reader import reader_of
 from fastsgd._data.inputs import read_block
+from fastsgd._data.levels import Levels, Survey
 
 _FAN_IN = 8
 
@@ -27,11 +29,13 @@ class DaskSource:
         self._blocks, self._steps = blocks, steps
 
     @classmethod
-    def of(cls, X: Any, y: Any, weights: Any, read_targets: Any, n_threads: int) -> "DaskSource":
+    def of(
+        cls, X: Any, y: Any, weights: Any, read_targets: Any, n_threads: int, levels: Levels
+    ) -> "DaskSource":
         if y is None:
             raise ValueError("This estimator requires y to be passed, but the target y is None.")
         parts = zip(*aligned_partitions(X, y=y, sample_weight=weights), strict=True)
-        read = dask.delayed(partial(_read, read_targets, n_threads), pure=False)
+        read = dask.delayed(partial(_read, read_targets, n_threads, levels), pure=False)
         blocks = [read(index, *part) for index, part in enumerate(parts)]
         # A cluster keeps the blocks, and rebuilds those of a lost worker. Other schedulers
         # would have to hold all of them in this process, so they read them again each round.
@@ -74,6 +78,19 @@ def empty_like(X: Any) -> Any:
     return np.zeros((1, X.shape[1]))
 
 
+def survey_of(X: Any) -> Survey | None:
+    """Find the levels of all partitions, in a round of their own, if a column may have any."""
+    if isinstance(X, da.Array) or all(dtype.kind in "biufmM" for dtype in X.dtypes):
+        return None
+    surveys = list(filter(None, dask.compute(*map(dask.delayed(_survey), partitions(X)))))
+    return reduce(operator.iadd, surveys) if surveys else None
+
+
+def _survey(part: Any) -> Survey | None:
+    reader = reader_of(part)
+    return reader.survey(is_chunk=True) if reader else None
+
+
 def map_rows(function: Callable[[Any], Array], X: Any, no_rows: Array) -> Any:
     """Return the lazy array of ``function`` on each partition. ``no_rows`` is an empty result."""
     X = whole_rows(X)
@@ -89,10 +106,12 @@ def map_rows(function: Callable[[Any], Array], X: Any, no_rows: Array) -> Any:
     )
 
 
-def _read(read_targets: Any, n_threads: int, index: int, X: Any, y: Any, weights: Any) -> Any:
+def _read(
+    read_targets: Any, n_threads: int, levels: Levels, index: int, X: Any, y: Any, weights: Any
+) -> Any:
     if X.shape[0] == 0 == len(y):
         return None
-    block = read_block(X, y, weights, read_targets, n_threads)
+    block = read_block(X, y, weights, read_targets, n_threads, levels)
     if block.is_weightless:
         block.refuse_non_finite()
         return None

@@ -15,6 +15,8 @@ import scipy.sparse as sp
 
 from fastsgd._compilation import Array
 from fastsgd._data.blocks import Block
+from fastsgd._data.column_design import ColumnDesign
+from fastsgd._data.column_matrix import ColumnMatrix
 from fastsgd._data.design import DenseDesign, Design, RowSet, SparseDesign
 from fastsgd._data.sources import MemorySource, Source
 from fastsgd._data.table import Table
@@ -209,6 +211,8 @@ def _as_table(block: Block, centre: Array, columns: Array | None) -> Table:
 
 
 def _design(X: Any, centre: Array, columns: Array | None) -> Design:
+    if isinstance(X, ColumnMatrix):
+        return ColumnDesign(X, centre)
     if not sp.issparse(X):
         return DenseDesign(X, centre)
     if columns is not None:

@@ -28,6 +28,13 @@ def listed(rows: RowSet) -> Array:
     return np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
 
 
+def _in_four_streams(span: RowSet) -> Array:
+    """Memory serves a few distant streams faster than one."""
+    rows = listed(span)
+    rows[: len(rows) & -QUAD] = rows[: len(rows) & -QUAD].reshape(QUAD, -1).T.ravel()
+    return rows
+
+
 def _spans(count: int, step: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, count, step))
 
@@ -41,6 +48,8 @@ def _padded_rows(vectors: Array) -> Array:
 class Design:
     """What dense and sparse rows share."""
 
+    sparse = False
+
     def __init__(self, X: Matrix, centre: Array) -> None:
         self.X, self._centre = X, centre
         self.n_rows, self.n_features = X.shape
@@ -49,6 +58,11 @@ class Design:
     def kernel_view(self) -> tuple[Any, Array, int]:
         """Return X, the centre and the number of features, as the kernels take them."""
         return as_rows(self.X), self._centre, self.n_features
+
+    def kernel_parts(self, rows: RowSet) -> Iterator[tuple[Any, Array, RowSet]]:
+        """Yield views that hold ``rows``: each with their places in it, and its rows of X."""
+        is_run = isinstance(rows, slice) and not self.sparse
+        yield self.kernel_view(), _in_four_streams(rows) if is_run else listed(rows), slice(None)
 
     def take(self, rows: Array, columns: Array | None = None) -> Array:
         """Return a dense float64 copy of some rows, and of some or all columns."""
@@ -205,6 +219,7 @@ class DenseDesign(Design):
 class SparseDesign(Design):
     """Canonical CSR rows, read as they are stored."""
 
+    sparse = True
     _many_sums = _SparseSums
 
     def __init__(self, X: Matrix) -> None:

@@ -10,9 +10,12 @@ from sklearn.utils import check_array
 
 from fastsgd._compilation import Array
 from fastsgd._data.blocks import Block
-from fastsgd._data.frames import as_frame, read_frame, warn_if_rows_are_reordered
+from fastsgd._data.column_matrix import ColumnMatrix, is_long, is_readable
+from fastsgd._data.frame_reader import reader_of
+from fastsgd._data.frames import as_frame, warn_if_rows_are_reordered
 from fastsgd._data.frames import column_names as column_names
 from fastsgd._data.frames import is_dask as is_dask
+from fastsgd._data.levels import Levels, SourceNames
 from fastsgd._data.numbers import as_floats
 from fastsgd.kernels._matrices import (
     NO_VALUES,
@@ -24,12 +27,25 @@ from fastsgd.kernels._matrices import (
 
 
 def read_block(
-    X: Any, y: Any, sample_weight: Any, read_targets: Callable[[Any], Array], n_threads: int
+    X: Any,
+    y: Any,
+    sample_weight: Any,
+    read_targets: Callable[[Any], Array],
+    n_threads: int,
+    levels: Levels | None = None,
+    in_place: bool = False,
 ) -> Block:
-    """Check everything but the finiteness of X, which the first pass over it reveals for free."""
+    """Check everything but the finiteness of X, which the first pass over it reveals for free.
+
+    ``levels`` and ``in_place`` are those of `read_features`.
+    """
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
-    matrix, targets = read_features(X), read_targets(y)
+    names = None
+    if reader := reader_of(X):
+        levels = reader.survey().levels() if levels is None else levels
+        X, names = reader.native, SourceNames(reader.names, levels)
+    matrix, targets = read_features(reader or X, levels, in_place), read_targets(y)
     if isinstance(matrix, np.ndarray):
         matrix = as_matrix(matrix)
     if len(targets) != matrix.shape[0]:
@@ -40,22 +56,35 @@ def read_block(
     weights = read_weights(sample_weight, len(targets))
     if type(y) is not np.ndarray or sample_weight is not None:
         warn_if_rows_are_reordered(X=X, y=y, sample_weight=sample_weight)
-    return Block(matrix, targets, weights, n_threads=n_threads, names=column_names(X))
+    return Block(matrix, targets, weights, n_threads=n_threads, names=names)
 
 
-def read_features(X: Any) -> Matrix:
-    """Return X as a numeric array or a checked CSR matrix, with at least one row and column."""
+def read_features(X: Any, levels: Levels | None = None, in_place: bool = False) -> Matrix:
+    """Return X as a numeric array or a checked CSR matrix, with at least one row and column.
+
+    The categorical columns of a frame are coded by ``levels``, or else by their own. With
+    ``in_place``, a long table that is stored by column becomes a `ColumnMatrix`.
+    """
+    if type(X) is not np.ndarray and (reader := reader_of(X)):
+        return reader.matrix(reader.survey().levels() if levels is None else levels, in_place)
+    if type(X) is not np.ndarray and as_frame(X) is not None:
+        return as_floats(X, "X", ensure_2d=True)  # Refuses an empty frame.
+    if levels:
+        raise ValueError(
+            "The model was fitted on a frame with categorical columns, so X must be a frame "
+            f"with the same columns; got {type(X).__name__}."
+        )
     if type(X) is not np.ndarray:
         if sp.issparse(X):
             return _read_sparse(X)
-        if (frame := as_frame(X)) is not None:
-            return read_frame(frame) if min(frame.shape) else as_floats(X, "X", ensure_2d=True)
         if np.ma.is_masked(X):
             raise ValueError("X has masked (missing) values. Drop those rows or fill them in.")
     array = np.asarray(X)
-    if array.ndim == 2 and array.size and array.dtype.kind in "biuf":
-        return array
-    return as_floats(X, "X", ensure_2d=True)
+    if not (array.ndim == 2 and array.size and array.dtype.kind in "biuf"):
+        return as_floats(X, "X", ensure_2d=True)
+    if in_place and is_long(*array.shape) and not array.flags.c_contiguous and is_readable(array):
+        return ColumnMatrix.of_array(array)
+    return array
 
 
 def _read_sparse(X: Any) -> Matrix:

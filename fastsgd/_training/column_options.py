@@ -6,17 +6,37 @@ from typing import Any
 import numpy as np
 
 from fastsgd._compilation import Array
+from fastsgd._data.columns import levels_of
+from fastsgd._data.levels import Levels, widths
 from fastsgd._training.settings import Settings
 
 
 def with_column_options(estimator: Any, settings: Settings) -> Settings:
     """Return the settings with their penalty in full. The estimator must know its columns."""
+    levels = levels_of(estimator)
+
+    def for_each_level(values: Array | None) -> Array | None:
+        return (
+            np.repeat(values, widths(levels, len(values)))
+            if levels and values is not None
+            else values
+        )
+
     penalty = settings.problem.penalty._replace(
-        factors=_factors(estimator),
-        standardized=np.ones(estimator.n_features_in_, bool) if estimator.standardize else None,
-        positive=_positive(estimator),
+        factors=for_each_level(_factors(estimator)),
+        standardized=for_each_level(_standardized(estimator, levels)),
+        positive=for_each_level(_positive(estimator)),
     )
     return replace(settings, problem=settings.problem._replace(penalty=penalty))
+
+
+def _standardized(estimator: Any, levels: Levels) -> Array | None:
+    """Levels are never scaled: that would take the penalty off rare ones, which need it most."""
+    if not estimator.standardize:
+        return None
+    mask = np.ones(estimator.n_features_in_, bool)
+    mask[list(levels)] = False
+    return mask
 
 
 def _factors(estimator: Any) -> Array | None:

@@ -13,6 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from fastsgd._compilation import Array
 from fastsgd._data.blocks import Block
+from fastsgd._data.columns import survey_for_partial_fit
 from fastsgd._data.inputs import is_dask
 from fastsgd._solvers.online.baseline import compare_with_constant
 from fastsgd._solvers.online.learner import LARGEST_VALUE, Learner, Overflow, online_rule
@@ -74,7 +75,8 @@ def _learn_chunk(
     if is_dask(X):
         raise TypeError("partial_fit takes rows in memory. Give Dask data to fit.")
     is_first = not estimator.__sklearn_is_fitted__()
-    block = estimator._read(X, y, sample_weight, settings.n_threads, reset=is_first)
+    survey = survey_for_partial_fit(estimator, X, is_first)
+    block = estimator._read(X, y, sample_weight, settings.n_threads, is_first, survey=survey)
     targets = estimator._chunk_targets(block, classes)
     _check_size(block.X.shape[1], targets.n_outputs)
     encoded = targets.encode(block, settings.problem.loss)

@@ -7,11 +7,22 @@ import numpy as np
 import scipy.sparse as sp
 
 from fastsgd._compilation import Array
+from fastsgd._data.column_matrix import ColumnMatrix, refuse_non_finite
+from fastsgd._data.frame_reader import reader_of
+from fastsgd._data.inputs import read_features
+from fastsgd._data.levels import Levels, SourceNames
 from fastsgd._solvers.online.learner import Learner
 from fastsgd.kernels._lookup import look_up_columns
-from fastsgd.kernels._matrices import Matrix, as_contiguous, as_matrix, refuse_non_finite
+from fastsgd.kernels._matrices import Matrix, as_contiguous
 
 _CONVERTED_ENTRIES = 1 << 18
+
+
+def read_for_margins(X: Any, levels: Levels) -> tuple[Matrix, Any]:
+    """Return the features and their names. BLAS reads an array in any order where it lies."""
+    reader = reader_of(X)
+    features = read_features(reader or X, levels, in_place=reader is not None)
+    return features, reader and SourceNames(reader.names, levels)
 
 
 @np.errstate(all="ignore")
@@ -20,13 +31,18 @@ def margins(X: Matrix, coef: Any, intercept: Array, names: Any = None) -> Array:
 
     ``coef`` is an array, a sparse matrix or, for sparse X, the learner that would build it.
     """
+    if isinstance(X, ColumnMatrix):
+        result = np.empty((len(X), np.size(intercept)))
+        for rows, tile in X.tiles():
+            result[rows] = margins(tile, coef, intercept, names)
+        return result
     if not (isinstance(coef, Learner) or sp.issparse(coef)):
         result = _dense_products(X, np.array(coef, copy=None, ndmin=2))
         if not math.isfinite(np.vdot(result, result)):
-            refuse_non_finite(as_matrix(X), names)
+            refuse_non_finite(X, names)
         return result + intercept
     # These products would hide a NaN under a zero.
-    refuse_non_finite(X if sp.issparse(X) else as_matrix(X), names)
+    refuse_non_finite(X, names)
     return (
         coef.products(X) if isinstance(coef, Learner) else _sparse_products(X, coef)
     ) + intercept

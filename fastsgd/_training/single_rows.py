@@ -37,6 +37,7 @@ def is_few_clean_rows(X: Any, fields: dict[str, Any]) -> bool:
         and 0 < X.size <= _FEW_ENTRIES
         and X.dtype == np.float64
         and "feature_names_in_" not in fields
+        and "_coding" not in fields
         and math.isfinite(np.vdot(X, X))
     )
 
@@ -51,6 +52,7 @@ def is_clean_sparse_row(X: Any, fields: dict[str, Any]) -> bool:
     bounds = [-1, *indices.tolist(), X.shape[1]]
     return (
         X.indptr.tolist() == [0, len(data)]
+        and "_coding" not in fields
         and data.shape == indices.shape
         and indices.dtype.kind == "i"
         and all(map(lt, bounds, bounds[1:]))

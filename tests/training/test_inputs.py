@@ -90,7 +90,7 @@ def test_the_callers_arrays_are_left_alone():
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        (["x", "y"] * 30, "'extra'.*OneHotEncoder"),
+        ([b"x", b"y"] * 30, "'extra'.*text or a category"),
         ([datetime.datetime(2020, 1, 1)] * 60, "'extra'.*Convert it to numbers"),
         ([None] + [1] * 59, "missing value.*'extra'.*SimpleImputer"),
         ([None] + [True] * 59, "missing value.*'extra'"),
@@ -101,13 +101,9 @@ def test_a_bad_column_is_named_with_its_cure(library, values, message):
         SGDRegressor().fit(library.DataFrame({**COLUMNS, "extra": values}), y)
 
 
-@pytest.mark.parametrize(
-    ("column", "message"),
-    [(pd.Categorical([1, 2] * 30), "OneHotEncoder"), (pd.array([None] + [1] * 59), "missing")],
-)
-def test_categories_and_nullable_gaps(column, message):
-    with pytest.raises(ValueError, match=rf"(?=.*'extra').*{message}"):
-        SGDRegressor().fit(pd.DataFrame({**COLUMNS, "extra": column}), y)
+def test_a_gap_in_a_nullable_column_is_named():
+    with pytest.raises(ValueError, match=r"missing.*'extra'"):
+        SGDRegressor().fit(pd.DataFrame({**COLUMNS, "extra": pd.array([None] + [1] * 59)}), y)
 
 
 def spoiled(values, value):
@@ -198,7 +194,7 @@ def test_sparse_columns_stay_sparse_beside_dense_ones():
 
 @pytest.mark.parametrize(
     ("values", "message"),
-    [([np.nan] + [1.0] * 59, "missing value.*'extra'"), (["x", "y"] * 30, "'extra'.*OneHot")],
+    [([np.nan] + [1.0] * 59, "missing value.*'extra'"), (["x", "y"] * 30, "'extra'.*category")],
 )
 def test_a_bad_sparse_column_is_named(values, message):
     with pytest.raises(ValueError, match=message):

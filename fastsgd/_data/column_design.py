@@ -1,0 +1,106 @@
+"""The design of a table that is kept by column: a few rows at a time become a dense design."""
+
+import threading
+from collections.abc import Callable, Iterator
+from copy import copy
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fastsgd._compilation import Array
+from fastsgd._data.column_matrix import ColumnMatrix
+from fastsgd._data.design import ColumnSums, DenseDesign, Design, RowSet, listed
+
+_PART_ENTRIES = 1 << 21  # It holds a slice of a shared pass, which then is gathered only once.
+
+
+class _Latest(threading.local):
+    """The rows that a thread gathered last."""
+
+    rows: Array = np.empty(0, np.int64)
+    buffer: Array = np.empty(0)
+
+
+class ColumnDesign(Design):
+    def __init__(self, X: ColumnMatrix, centre: Array) -> None:
+        self._empty = DenseDesign(np.empty((0, X.shape[1]), X.dtype), centre)
+        super().__init__(X, self._empty.kernel_view()[1])
+        self._latest = _Latest()
+
+    @cached_property
+    def _all_rows(self) -> Array:
+        return np.asarray(self.X)
+
+    def kernel_view(self) -> tuple[Any, Array, int]:
+        """Copy the table, for a method that visits all rows one by one in random order."""
+        return self._all_rows, self._centre, self.n_features
+
+    def kernel_parts(self, rows: RowSet) -> Iterator[tuple[Any, Array, RowSet]]:
+        rows, step = listed(rows), self.X.tile_rows
+        places = np.arange(step)
+        for start in range(0, len(rows), step):
+            some = rows[start : start + step]
+            yield (self._gather(some), self._centre, self.n_features), places[: len(some)], some
+
+    def _gather(self, rows: Array) -> Array:
+        """Return these rows, in a buffer that the thread's next call overwrites."""
+        latest = self._latest
+        if len(latest.buffer) < len(rows):
+            latest.buffer = np.empty((len(rows), self.n_features), self.X.dtype)
+        latest.rows = rows[:0]
+        return self.X.gather(rows, latest.buffer[: len(rows)])
+
+    def parts(self, rows: RowSet) -> Iterator[tuple[slice, DenseDesign, Array]]:
+        """Yield spans of ``rows``, each with a design of just those rows and their places in it."""
+        rows, step, latest = listed(rows), _PART_ENTRIES // self.width + 1, self._latest
+        for start in range(0, len(rows), step):
+            some, part = rows[start : start + step], copy(self._empty)
+            if not np.array_equal(some, latest.rows):
+                self._gather(some)
+                latest.rows = some.copy()
+            part.X, part.n_rows = latest.buffer[: len(some)], len(some)
+            yield slice(start, start + step), part, np.arange(len(some))
+
+    def take(self, rows: Array, columns: Array | None = None) -> Array:
+        result = np.empty((len(rows), self.width if columns is None else len(columns)))
+        for span, part, places in self.parts(rows):
+            result[span] = part.take(places, columns)
+        return result
+
+    def multiplier(self, vectors: Array) -> Callable[[RowSet], Array]:
+        if not vectors[:, :-1].any():
+            return super().multiplier(vectors)
+        vectors = vectors.copy()
+
+        def multiply(rows: RowSet) -> Array:
+            products = np.empty((len(vectors), len(rows := listed(rows))))
+            for span, part, places in self.parts(rows):
+                products[:, span] = part.multiplier(vectors)(places)
+            return products
+
+        return multiply
+
+    def column_sums(self, count: int, n_linear: int) -> ColumnSums:
+        return _SumsOfParts(self, count, n_linear)
+
+    def gram_product(self, rows: RowSet, weights: Array, vector: Array) -> Array:
+        parts = self.parts(rows)
+        products = (part.gram_product(places, weights[k], vector) for k, part, places in parts)
+        return sum(products, np.zeros(self.width))
+
+    def lengths(self, rows: Array, metric: Array) -> Array:
+        lengths = np.empty(len(rows))
+        for span, part, places in self.parts(rows):
+            lengths[span] = part.lengths(places, metric)
+        return lengths
+
+
+class _SumsOfParts(ColumnSums):
+    _design: ColumnDesign
+
+    def _add(self, rows: Array, factors: Array) -> None:
+        for span, part, places in self._design.parts(rows):
+            sums = part.column_sums(len(factors), self._n_linear)
+            sums.add(places, np.ascontiguousarray(factors[:, span]))
+            self._sums[:, : part.width] += sums.total()
