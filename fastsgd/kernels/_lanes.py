@@ -18,6 +18,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 from fastsgd._compilation import Array
 
 WIDTH = 8
+COUNTED = 16  # the integers that `count_below` compares at once
 
 _INT32 = ir.IntType(32)
 _INT64 = ir.IntType(64)
@@ -137,6 +138,27 @@ def lane_sum(typing_context: Any, lanes: Any) -> Any:
         return _call(builder, name, ir.DoubleType(), arguments, fastmath=_FAST)
 
     return types.float64(_LANES), generate
+
+
+@intrinsic
+def count_below(typing_context: Any, array: Any, position: Any, count: Any, limit: Any) -> Any:
+    """Count the integers below ``limit`` among ``count`` elements, or ``COUNTED`` if fewer."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def repeated(value: Any) -> Any:
+            single = builder.insert_element(ir.VectorType(value.type, 1)(None), value, _INT32(0))
+            return builder.shuffle_vector(single, single, ir.VectorType(_INT32, COUNTED)(None))
+
+        bits = ir.IntType(COUNTED)
+        address = _address(context, builder, signature, values, _INT64(1))
+        limits, counts = repeated(values[3]), repeated(builder.trunc(values[2], _INT32))
+        mask = builder.icmp_signed("<", counts.type(list(range(COUNTED))), counts)
+        arguments = [builder.bitcast(address, limits.type.as_pointer()), _INT32(1), mask, limits]
+        name = f"llvm.masked.load.v{COUNTED}i{array.dtype.bitwidth}.p0"
+        below = builder.icmp_signed("<", _call(builder, name, limits.type, arguments), limits)
+        return builder.zext(builder.ctpop(builder.bitcast(below, bits)), _INT64)
+
+    return types.int64(array, types.int64, types.int64, array.dtype), generate
 
 
 def _prefetcher(locality: int) -> Any:

@@ -5,14 +5,15 @@ from typing import Any, TypeAlias
 import numpy as np
 import scipy.sparse as sp
 
-from fastsgd._compilation import Array, Kernel
-from fastsgd.kernels._lanes import prefetch
+from fastsgd._compilation import Array, Kernel, Output
+from fastsgd.kernels._lanes import COUNTED, count_below, prefetch
 from fastsgd.kernels._rows import Rows
 
 Matrix: TypeAlias = Any  # a C-ordered float array or a canonical CSR array
 
 NO_VALUES = np.empty(0)  # Stands for absent weights or offsets without another signature.
 _SCAN_ROWS = 64
+_LONGEST_RANKED = 512  # Beyond this many entries, comparing all pairs costs more than sorting.
 
 
 def as_contiguous(values: Any, dtype: Any) -> Array:
@@ -70,8 +71,11 @@ def _as_csr(X: Any, dtype: Any) -> Matrix:
     clean.data = as_contiguous(X.data[: len(indices)], dtype)
     clean.indices, clean.indptr = indices, indptr
     if not canonical:
-        clean = clean.copy()
-        clean.sum_duplicates()
+        given = clean.data, indices, indptr
+        clean.data, clean.indices, clean.indptr = *map(np.empty_like, given[:2]), indptr.copy()
+        if not _copy_sorted(*given, clean.data, clean.indices):
+            clean.has_sorted_indices = clean.has_canonical_format = False
+            clean.sum_duplicates()
     return clean
 
 
@@ -108,6 +112,34 @@ def _scan_indices(indices: Array, indptr: Array, limit: int) -> tuple[bool, bool
             if 0 < indptr[row] < indptr[row + 1]:
                 descents -= indices[indptr[row]] <= indices[indptr[row] - 1]
     return low < 0 or high >= limit, descents > 0
+
+
+@Kernel
+def _copy_sorted(
+    data: Array, indices: Array, indptr: Array, new_data: Output, new_indices: Output
+) -> bool:
+    """Put each entry at its rank in its row. Return whether that was possible for all rows.
+
+    Text comes as short unsorted rows, on which comparing all pairs beats the mispredicted
+    branches of a sort. A row that is long, or repeats an index, is copied as it is.
+    """
+    all_sorted = True
+    for row in range(len(indptr) - 1):
+        start, stop = np.int64(indptr[row]), np.int64(indptr[row + 1])
+        length, rank_sum = stop - start, 0
+        for k in range(start, stop if length <= _LONGEST_RANKED else start):
+            index, rank, first = indices[np.uint64(k)], 0, start
+            while first < stop:
+                rank += count_below(indices, first, stop - first, index)
+                first += COUNTED
+            place = np.uint64(start + rank)
+            new_data[place], new_indices[place] = data[np.uint64(k)], index
+            rank_sum += rank
+        if 2 * rank_sum != length * (length - 1):
+            all_sorted = False
+            for k in range(start, stop):
+                new_data[k], new_indices[k] = data[k], indices[k]
+    return all_sorted
 
 
 def _unsigned(indices: Array) -> Array:

@@ -29,6 +29,9 @@ from fastsgd.kernels._lanes import (
 # A C-ordered array, or the (data, indices, indptr) of a CSR matrix with unsigned indices.
 Rows: TypeAlias = Any
 
+_SHORT_ROW = 3 * WIDTH  # entries
+_ONE, _TWO = np.uint64(1), np.uint64(2)  # Unsigned plus signed would be signed.
+
 
 def by_first_argument(for_array: Callable[..., Any], other: Callable[..., Any]) -> Any:
     """Return an operation that compiles as one or the other, by the type of its first argument."""
@@ -83,22 +86,50 @@ def _dense_dot(X: Rows, row: int, vector: Array, centre: Array | None, upcoming:
 @helper
 def prefetch_stored(X: Rows, row: int) -> None:
     data, indices, indptr = X
-    k, last = np.int64(indptr[row]), np.int64(indptr[row + 1]) - 1
+    first, last = np.int64(indptr[row]), np.int64(indptr[row + 1]) - 1
+    # Short rows get a fixed number of requests: a loop over their length is mispredicted.
+    for offset in range(0, _SHORT_ROW, WIDTH):
+        prefetch_near(data, first + offset)
+    prefetch_near(indices, first)
+    prefetch_near(indices, first + _SHORT_ROW - WIDTH)
+    k = first + _SHORT_ROW
     while k < last:
         prefetch_near(data, k)
         prefetch_near(indices, k)
         k += WIDTH
     prefetch_near(data, last)
     prefetch_near(indices, last)
+    prefetch_near(indptr, row + 2 * WIDTH)  # A shuffle visits runs of rows.
 
 
+# The two loops below are unrolled by hand, with an exit after each entry. LLVM would add a
+# second loop for the remainder, and so a second mispredicted branch in every row.
 def _sparse_dot(X: Rows, row: int, vector: Array, centre: Array | None, upcoming: int) -> float:
-    data, indices, _ = X
+    data, indices, indptr = X
     prefetch_stored(X, upcoming)
-    even = odd = 0.0
-    for k in stored(X, row):
-        even, odd = odd, even + data[k] * fence(vector[indices[k]])  # Gathers would be slower.
+    k, end, even, odd = np.uint64(indptr[row]), np.uint64(indptr[row + 1]), 0.0, 0.0
+    while k < end:
+        even += data[k] * fence(vector[indices[k]])  # Gathers would be slower.
+        if k + _ONE >= end:
+            break
+        odd += data[k + _ONE] * fence(vector[indices[k + _ONE]])
+        k += _TWO
     return even + odd
+
+
+def _sparse_add_row(
+    X: Rows, row: int, factor: float, vector: Array, centre: Array | None, upcoming: int
+) -> None:
+    data, indices, indptr = X
+    k, end = np.uint64(indptr[row]), np.uint64(indptr[row + 1])
+    if factor == 0:
+        return
+    while k < end:
+        vector[indices[k]] += factor * data[k]
+        if k + _ONE >= end:
+            break
+        vector[indices[k + _ONE]] += factor * data[k + _ONE]
+        k += _TWO
 
 
 def _dense_add_row(
@@ -112,15 +143,6 @@ def _dense_add_row(
     prefetch(X, ahead + X.shape[1] - 1)
     if rest:
         store(vector, whole, load(vector, whole) + factors * lanes_at(X, row, whole, rest, centre))
-
-
-def _sparse_add_row(
-    X: Rows, row: int, factor: float, vector: Array, centre: Array | None, upcoming: int
-) -> None:
-    data, indices, _ = X
-    if factor != 0:
-        for k in stored(X, row):
-            vector[indices[k]] += factor * data[k]
 
 
 def _dense_add_scaled_row(
