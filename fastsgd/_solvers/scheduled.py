@@ -196,10 +196,12 @@ class ScheduledSolver:
         zero = np.zeros(self._start.shape)
         constant = zero.copy()
         constant[..., -1] = self._constant_margin() if problem.fit_intercept else 0.0
-        models = [self.model, constant, zero] + ([] if self._resumed else [self._start])
+        models = [self.model, constant]
+        if can_blow_up:
+            models += [zero] if self._resumed or not self._start.any() else [zero, self._start]
         sums = self._source.total(_probe, problem.loss, models, summary)
         final, at_constant, *trivial = sums[1:] / sums[0]
-        self._reference_loss = max(self._reference_loss, *np.abs(trivial))
+        self._reference_loss = max([self._reference_loss, *np.abs(trivial)])
         if can_blow_up and self._reference_loss > 0 and not final <= BLOW_UP * self._reference_loss:
             raise _diverged(f"grew to {final:.3g}, from {self._reference_loss:.3g} without a model")
         if at_constant > 0 and final > 2 * at_constant:

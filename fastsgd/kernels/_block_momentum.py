@@ -30,8 +30,9 @@ _LISTING_COST = 8
 _BLOCK = 512  # weights whose sums stay in the first cache
 
 
-def merges_per_epoch(n_threads: int) -> int:
-    return _DELAYS_PER_EPOCH * (n_threads - 1)
+def merges_per_epoch(n_threads: int, carried_on: bool = False) -> int:
+    """Return the fewest merges. Momentum that is carried on is only late, so half will do."""
+    return _DELAYS_PER_EPOCH * (n_threads - 1) // (2 if carried_on else 1)
 
 
 def threads_that_pay(n_entries: float, n_features: int, n_threads: int) -> int:
@@ -65,6 +66,7 @@ class BlockMomentum:
         self._is_lazy = self._packing.sparse and rule.optimizer == SGD
         # The columns to which something is due; None if they are not known.
         self._due = np.empty(0, np.int64) if due is None else None
+        self._ones = np.ones(n_threads)
         self._is_listed = np.zeros(X.shape[1], bool)
 
     def result(self) -> tuple[Array, tuple[Array, Array]]:
@@ -78,9 +80,9 @@ class BlockMomentum:
         self, orders: Sequence[Array], scales: Sequence[float], flushed: bool, last: bool
     ) -> None:
         """Join the copies after each has visited its rows, and ended at its scale."""
-        size, ones = self._packing.size, np.ones(len(scales))
+        size, ones = self._packing.size, self._ones
         # As in a single thread, the penalty of the later slices shrinks the move of each.
-        factors = self.scale * np.cumprod(np.divide(scales, self.scale)[::-1])[::-1]
+        factors = self.scale * (np.array(scales[::-1]) / self.scale).cumprod()[::-1]
         if flushed or factors[0] < SMALLEST_SCALE:
             for vector, scale in zip(
                 [self._merged, *self.copies], [self.scale, *scales], strict=True

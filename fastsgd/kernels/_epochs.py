@@ -61,6 +61,8 @@ def run_epoch(
     Threads descend from the same model on slices of their own, and their models
     are merged after each slice. Nothing is shared, so the result is repeatable.
     """
+    if rule.batch_size > n_rows > 0:  # The batch size sets the room for slopes.
+        rule = rule._replace(batch_size=n_rows)
     n_outputs, size = progress.model.size // (X.shape[1] + 1), rule.batch_size
     brief = rows_per_call(X.shape[1] * n_outputs, entries_per_row(X) * n_outputs)
     counts = progress.steps, -(-n_rows // size), max(1, brief // size)
@@ -100,7 +102,8 @@ def _merge_with_momentum(epoch: _Epoch, start: Progress, n_threads: int) -> Outc
         order, rates, steps = epoch.cut(*task[1])
         return order, *task[0].run(order, rates, steps, block.scale)
 
-    plan = _slices_far_apart(epoch, n_threads)
+    n_merges = merges_per_epoch(n_threads, carried_on=start.block_momentum is not None)
+    plan = _slices_far_apart(epoch, n_threads, n_merges)
     for wave in plan:
         ends = map_in_threads(run, [*zip(descents, wave, strict=True)])
         orders, scales, flushed = zip(*ends, strict=True)
@@ -112,7 +115,7 @@ def _merge_with_momentum(epoch: _Epoch, start: Progress, n_threads: int) -> Outc
     return end, sum(losses), sum(seen)
 
 
-def _slices_far_apart(epoch: _Epoch, n_threads: int) -> list[list[list[int]]]:
+def _slices_far_apart(epoch: _Epoch, n_threads: int, n_merges: int) -> list[list[list[int]]]:
     """Return the arguments of `_Epoch.cut` for each merge and thread.
 
     Each thread works through its own part of the order. Neighbouring slices can be much alike,
@@ -120,7 +123,7 @@ def _slices_far_apart(epoch: _Epoch, n_threads: int) -> list[list[list[int]]]:
     """
     unit = shortest_slice(epoch.rule)
     n_units, n_brief = epoch.n_updates // unit, -(-epoch.n_updates // epoch.longest_slice)
-    n_merges = min(max(merges_per_epoch(n_threads), -(-n_brief // n_threads)), n_units // n_threads)
+    n_merges = min(max(n_merges, -(-n_brief // n_threads)), n_units // n_threads)
     cuts = np.arange(n_merges * n_threads + 1) * n_units // (n_merges * n_threads) * unit
     cuts[-1] = epoch.n_updates
     starts, stops = (ends.reshape(n_threads, n_merges).T for ends in (cuts[:-1], cuts[1:]))

@@ -38,6 +38,7 @@ class Descent:
         self._packing = packing = Packing.of(X, start.model)
         self._model = packing.model(packing.pack(start.model) if values is None else values)
         self._seen = padded_zeros(1, 1 + packing.n_outputs)[0]
+        self._gradient = _gradient(packing, rule.batch_size, self._seen)
         self._n_steps = self._n_averaged = 0
         self._moments = self._paid = self._total = None
         if rule.optimizer != SGD:
@@ -51,7 +52,6 @@ class Descent:
         """Make the updates numbered ``steps``. Return what `descend` does."""
         packing, rule = self._packing, self._rule
         lasso = moments = average = None
-        gradient = _gradient(packing, min(rule.batch_size, len(order)), self._seen)
         if self._paid is not None:
             lasso = _lasso(packing, self._paid, len(steps))
         if self._moments is not None:
@@ -59,7 +59,7 @@ class Descent:
         if self._total is not None:
             average = Average(self._total, padded_zeros(1, 1)[0], rule.average_from - steps.start)
             self._n_averaged += len(range(max(steps.start, rule.average_from), steps.stop))
-        state = self._model, gradient, lasso, moments, average
+        state = self._model, self._gradient, lasso, moments, average
         outcome = descend(self._data, order, rates, self._loss, rule, *state, scale)
         self._n_steps += len(steps)
         if lasso is not None:
