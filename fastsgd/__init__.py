@@ -8,6 +8,7 @@ from fastsgd.exceptions import DivergenceError
 if TYPE_CHECKING:
     from fastsgd import datasets, kernels, losses, plot, schedules
     from fastsgd.classifier import SGDClassifier
+    from fastsgd.cross_validation import SGDClassifierCV, SGDRegressorCV
     from fastsgd.nonlinear import minimize
     from fastsgd.range_test import lr_range_test
     from fastsgd.regressor import SGDRegressor
@@ -16,7 +17,9 @@ __version__ = "0.1.0"
 __all__ = [
     "DivergenceError",
     "SGDClassifier",
+    "SGDClassifierCV",
     "SGDRegressor",
+    "SGDRegressorCV",
     "datasets",
     "kernels",
     "losses",
@@ -30,7 +33,9 @@ __all__ = [
 _MODULES = ("datasets", "kernels", "losses", "plot", "schedules")
 _HOMES = {
     "SGDClassifier": "classifier",
+    "SGDClassifierCV": "cross_validation",
     "SGDRegressor": "regressor",
+    "SGDRegressorCV": "cross_validation",
     "lr_range_test": "range_test",
     "minimize": "nonlinear",
 }

@@ -5,7 +5,7 @@ with them cancel, and the empty columns of a wide sparse matrix are set aside.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any, Self
@@ -29,6 +29,7 @@ _CENTRE_ROWS = 63  # The median of this many rows lies well inside a column's sp
 _SIZE_ROWS = 512  # Enough to tell the sizes of dense columns to a tenth.
 # Centring copies a sparse matrix, so it waits for an offset that would cost over two digits.
 _OFFSET_IN_SPREADS = 16
+_SUMMING_ERROR = 1e-12  # A variance below this share of the mean square is rounding.
 _ENTRIES_PER_COLUMN = 64  # With more, looking for empty columns costs more than carrying them.
 
 
@@ -133,14 +134,23 @@ class Dataset:
         """The mean square of each column in memory."""
         return self._column_averages(n_linear=0)
 
-    @cached_property
+    @property
     def column_variances(self) -> Array:
-        """The weighted variance of each column of X over all rows, at the cost of a pass."""
+        return self.exact_moments[1]
+
+    @cached_property
+    def exact_moments(self) -> tuple[Array, Array]:
+        """The weighted mean and variance of each column over all rows, at the cost of a pass."""
         tables = self.source
         if np.any(self._offsets != self.centre):
             tables = self.blocks.transformed(_as_table, self._offsets, self.columns)
-        mean, square = tables.total(_column_moments)[:, :-1] / self.targets.weight
-        return np.maximum(square - mean**2, 0.0)
+        mean, variance = self.moments_from(tables.total(_column_moments))
+        return mean + (self._offsets - self.centre), variance
+
+    def moments_from(self, sums: Array) -> tuple[Array, Array]:
+        """Return means and variances, given weighted sums of the columns and of their squares."""
+        mean, square = sums[:, :-1] / self.targets.weight
+        return mean, np.where(square - mean**2 < _SUMMING_ERROR * square, 0.0, square - mean**2)
 
     def column_means(self) -> Array:
         return self._column_averages(n_linear=1)
@@ -192,6 +202,16 @@ class Dataset:
         subset.targets = TargetSummary.of(block, self.n_outputs)
         subset.source = subset.blocks.transformed(_as_table, self.centre, self.columns)
         return subset
+
+    def reweighted(self, weights: Array) -> "Dataset":
+        """Return the same rows in memory and the same coordinates, under other weights."""
+        assert isinstance(self.blocks, MemorySource)
+        other, block = object.__new__(Dataset), replace(self.blocks.block, weights=weights)
+        # What the class itself names are cached properties, which depend on the weights.
+        vars(other).update({k: v for k, v in vars(self).items() if k not in vars(Dataset)})
+        other.blocks, other.targets = MemorySource(block), TargetSummary.of(block, self.n_outputs)
+        other.source = MemorySource(replace(self.table, weights=weights))
+        return other
 
 
 def _column_moments(table: Table) -> Array:

@@ -1,0 +1,1 @@
+"""Regularisation paths: the optimum for each of many alphas, on each of several folds."""

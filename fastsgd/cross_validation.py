@@ -1,0 +1,204 @@
+"""Estimators that choose ``alpha`` by cross-validation."""
+
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import scipy.sparse as sp
+
+from fastsgd._base import BaseSGD
+from fastsgd._data.inputs import is_dask
+from fastsgd._training.blas import one_blas_thread
+from fastsgd._training.selection import read_alphas, select_and_fit
+from fastsgd._training.settings import CONSTRAINTS, check_parameter
+from fastsgd.classifier import SGDClassifier
+from fastsgd.losses import Loss
+from fastsgd.regressor import SGDRegressor
+
+_OF_THE_SEARCH = "alphas", "cv", "scoring", "verbose"
+
+
+class _CrossValidated(BaseSGD):
+    """It trains a plain estimator, takes over what that learnt, and inherits how it predicts."""
+
+    _plain: Any
+
+    def fit(  # type: ignore[override]
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None
+    ) -> Self:
+        """Score every alpha on every fold, and fit all rows at the best mean score.
+
+        Parameters
+        ----------
+        X : array, data frame or sparse matrix of shape (n_samples, n_features)
+        y : array of shape (n_samples,)
+            Targets. The regressor also takes (n_samples, n_outputs).
+        sample_weight : array of shape (n_samples,), default=None
+            Weights the training and the scoring alike.
+        groups : array of shape (n_samples,), default=None
+            For a splitter that needs them, such as ``GroupKFold``.
+
+        Returns
+        -------
+        self
+            If an error is raised instead, the estimator is as it was.
+        """
+        parameters = self._checked_parameters(X)
+        search = {name: parameters.pop(name) for name in _OF_THE_SEARCH}
+        model = self._plain(alpha=1.0, **parameters)
+        unfitted = set(vars(model))
+        vars(model).update({k: v for k, v in vars(self).items() if k == "_skl_callbacks"})
+        with np.errstate(all="ignore"), one_blas_thread():
+            path = select_and_fit(model, X, y, sample_weight, groups, **search)
+        coefs = np.array([model._parameters(own)["coef_"] for own in path.models])
+        coefs[path.best] = model.coef_
+        self._replace_fields(
+            [name for name in self.__dict__.get("_learnt", ()) if name not in vars(model)],
+            **{name: value for name, value in vars(model).items() if name not in unfitted},
+            _learnt=sorted(vars(model).keys() - unfitted),
+            alpha_=float(path.alphas[path.best]),
+            alphas_=path.alphas,
+            cv_scores_=path.scores,
+            coef_path_=coefs,
+        )
+        return self
+
+    def _checked_parameters(self, X: Any) -> dict[str, Any]:
+        owner, parameters = type(self).__name__, self.get_params(deep=False)
+        if is_dask(X):
+            raise ValueError(
+                f"{owner} needs the rows in memory. Choose alpha on a sample, "
+                f"then fit {self._plain.__name__} on the Dask collection."
+            )
+        if parameters["penalty"] is None:
+            raise ValueError(
+                f"With penalty=None there is no alpha to choose. Use {self._plain.__name__}."
+            )
+        if parameters["standardize"] is None:
+            parameters["standardize"] = not sp.issparse(X)
+        for name in CONSTRAINTS.keys() & parameters.keys():
+            check_parameter(owner, name, parameters[name])
+        return parameters | {"alphas": read_alphas(owner, parameters["alphas"])}
+
+    @property
+    def _needs_all_rows(self) -> NoReturn:
+        raise AttributeError(
+            f"{type(self).__name__} has only fit. To learn from chunks, "
+            f"pass its alpha_ to {self._plain.__name__}."
+        )
+
+    partial_fit: Any = _needs_all_rows
+    fit_stream: Any = _needs_all_rows
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name in self._plain._get_param_names():  # Loading fills in the base class's defaults.
+            if name not in state and name not in self._get_param_names():
+                del self.__dict__[name]
+
+
+class SGDRegressorCV(_CrossValidated, SGDRegressor):
+    """`SGDRegressor` with the ``alpha`` that has the best mean score on held-out rows.
+
+    Each score is that of a plain fit on the fold's training rows. Parameters and
+    attributes not listed here are those of `SGDRegressor`.
+
+    Parameters
+    ----------
+    alphas : int or array, default=20
+        The values, or how many. A count gives a geometric grid in the units of the
+        data, from a nearly constant model to a nearly unpenalised one.
+    cv : int, splitter or iterable of (training, held-out) row numbers, default=5
+        As in scikit-learn. An integer means ``KFold``, which does not shuffle.
+    scoring : str or callable, default=None
+        A scikit-learn scorer. None is ``-sum(s * loss) / sum(s)`` on the held-out
+        rows, summed over the outputs.
+    standardize : bool, default=None
+        None is True, except for a sparse matrix.
+    verbose : int, default=0
+        1 or more shows a progress bar.
+
+    Attributes
+    ----------
+    alpha_ : float
+        Of several with the same mean score, the largest.
+    alphas_ : ndarray of shape (n_alphas,)
+        From the largest to the smallest.
+    cv_scores_ : ndarray of shape (n_alphas, n_folds)
+        Higher is better. A fold that cannot be scored holds NaN, and does not count.
+    coef_path_ : ndarray of shape (n_alphas, *coef_.shape)
+        The coefficients that all rows give at each alpha.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> model = SGDRegressorCV(penalty="l1").fit(*load_diabetes(return_X_y=True))
+    >>> model.cv_scores_.shape
+    (20, 5)
+    """
+
+    _plain = SGDRegressor
+
+    def __init__(
+        self,
+        loss: str | Loss = "squared_error",
+        *,
+        alphas: Any = 20,
+        cv: Any = 5,
+        scoring: Any = None,
+        penalty: str = "l2",
+        l1_ratio: float | None = 0.15,
+        fit_intercept: bool = True,
+        standardize: bool | None = None,
+        penalty_factor: Any = None,
+        positive: Any = False,
+        epsilon: float = 0.1,
+        quantile: float = 0.5,
+        power: float = 1.5,
+        max_iter: int = 1000,
+        tol: float | None = 1e-4,
+        n_jobs: int | None = None,
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self._keep_parameters(locals())
+
+
+class SGDClassifierCV(_CrossValidated, SGDClassifier):
+    """`SGDClassifier` with the ``alpha`` that has the best mean score on held-out rows.
+
+    All classes get the same alpha. Parameters and attributes not listed here are
+    those of `SGDClassifier` and `SGDRegressorCV`.
+
+    Parameters
+    ----------
+    cv : int, splitter or iterable of (training, held-out) row numbers, default=5
+        An integer means ``StratifiedKFold``.
+    class_weight : dict, "balanced" or None, default=None
+        Also weights the held-out loss, but not a scorer. "balanced" goes by the
+        training rows of each fold.
+    """
+
+    _plain = SGDClassifier
+
+    def __init__(
+        self,
+        loss: str | Loss = "hinge",
+        *,
+        alphas: Any = 20,
+        cv: Any = 5,
+        scoring: Any = None,
+        penalty: str = "l2",
+        l1_ratio: float | None = 0.15,
+        fit_intercept: bool = True,
+        standardize: bool | None = None,
+        penalty_factor: Any = None,
+        positive: Any = False,
+        class_weight: dict[Any, float] | str | None = None,
+        epsilon: float = 0.1,
+        max_iter: int = 1000,
+        tol: float | None = 1e-4,
+        n_jobs: int | None = None,
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self._keep_parameters(locals())

@@ -1,0 +1,254 @@
+"""The CV estimators against plain fits on each fold, and against scikit-learn's paths."""
+
+import pickle
+import pickletools
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import log_softmax
+from sklearn.base import is_classifier
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LassoCV, Ridge
+from sklearn.model_selection import (
+    GridSearchCV,
+    GroupKFold,
+    KFold,
+    LeaveOneOut,
+    ShuffleSplit,
+    TimeSeriesSplit,
+)
+from sklearn.utils.class_weight import compute_sample_weight
+from sklearn.utils.estimator_checks import parametrize_with_checks
+from support import one_hot_table, parameters_of, plain_table, raw_table
+
+from fastsgd import SGDClassifier, SGDClassifierCV, SGDRegressor, SGDRegressorCV
+from fastsgd.losses import REGRESSION_LOSSES, get_loss
+
+X, y = raw_table(n=150)
+LABELS = np.digitize(y, [42, 52])
+WEIGHTS = np.random.default_rng(0).integers(0, 4, len(y)).astype(float)
+
+
+def mean_loss(model, X, y, weights):
+    margins = X @ np.atleast_2d(model.coef_).T + model.intercept_
+    if model.loss == "multinomial":
+        return -np.average(log_softmax(margins, axis=1)[np.arange(len(y)), y], weights=weights)
+    if is_classifier(model):
+        y = np.where(y[:, None] == model.classes_[-margins.shape[1] :], 1.0, -1.0)
+    losses = np.vectorize(get_loss(model.loss).value)(y.reshape(margins.shape), margins)
+    return np.average(losses.sum(axis=1), weights=weights)
+
+
+def assert_equals_plain_fits(X, y, loss, cv=None, weights=None, rtol=2e-4, **parameters):
+    is_regression = loss in REGRESSION_LOSSES
+    kinds = (SGDRegressorCV, SGDRegressor) if is_regression else (SGDClassifierCV, SGDClassifier)
+    parameters = {"standardize": True, "tol": 1e-10, "random_state": 0, **parameters}
+    cv = cv or KFold(3, shuffle=True, random_state=0)
+    search = kinds[0](loss, alphas=parameters.pop("alphas", 3), cv=cv, **parameters)
+    search.fit(X, y, weights)
+    weights = np.ones(len(y)) if weights is None else weights
+    for k, alpha in enumerate(search.alphas_):
+        plain = kinds[1](loss, alpha=alpha, **parameters)
+        for fold, (training, held_out) in enumerate(cv.split(X)):
+            plain.fit(X[training], y[training], sample_weight=weights[training])
+            expected = mean_loss(plain, X[held_out], y[held_out], weights[held_out])
+            assert -search.cv_scores_[k, fold] == pytest.approx(expected, rel=rtol)
+        plain.fit(X, y, sample_weight=weights)
+        margins = X @ search.coef_path_[k].T, X @ plain.coef_.T
+        assert_allclose(*margins, atol=10 * rtol * (np.abs(margins[1]).max() + 0.1))
+    best = search.cv_scores_.mean(axis=1).argmax()
+    assert search.alpha_ == search.alphas_[best]
+    assert_array_equal(search.coef_, search.coef_path_[best])
+
+
+@parametrize_with_checks([SGDRegressorCV(alphas=3, cv=2), SGDClassifierCV(alphas=2, cv=2)])
+def test_scikit_learn_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("penalty", ["l2", "l1", "elasticnet"])
+@pytest.mark.parametrize("loss", ["squared_error", "huber", "poisson", "log_loss", "squared_hinge"])
+def test_scores_are_those_of_plain_fits(loss, penalty):
+    assert_equals_plain_fits(*raw_table(150, loss=loss), loss, weights=WEIGHTS, penalty=penalty)
+
+
+@pytest.mark.parametrize("loss", ["multinomial", "log_loss"])
+def test_several_classes(loss):
+    assert_equals_plain_fits(X, LABELS, loss, n_jobs=2)
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "huber"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"positive": True},
+        {"penalty_factor": [0, 1, 2, 0, 5, 1], "penalty": "l1"},
+        {"fit_intercept": False},
+        {"standardize": False},
+        {"cv": ShuffleSplit(12, train_size=0.5, test_size=0.3, random_state=0)},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_options(loss, options):
+    assert_equals_plain_fits(X, np.column_stack([y, y[::-1]]), loss, **options)
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "poisson"])
+def test_column_that_is_constant_in_the_first_folds(loss):
+    X, y = raw_table(150, loss=loss)
+    X[:, 0] = np.where(np.arange(150) < 50, 0.1, 0.7)
+    assert_equals_plain_fits(X, y, loss, TimeSeriesSplit(3), WEIGHTS / 7)
+
+
+@pytest.mark.parametrize("penalty", ["l2", "l1"])
+def test_collinear_columns_and_a_far_out_row(penalty):
+    collinear = np.column_stack([X, X[:, 2]])
+    collinear[7, 3] *= 1e9
+    assert_equals_plain_fits(collinear, y, "squared_error", penalty=penalty, alphas=[1, 1e-2])
+
+
+@pytest.mark.parametrize("n_levels", [20, 400])
+def test_sparse_rows(n_levels):
+    X, y = one_hot_table(300, n_levels)
+    assert_equals_plain_fits(X, y, "squared_error", standardize=False, alphas=[1, 1e-3])
+
+
+def test_folds_share_dual_coordinate_ascent():
+    X = sp.random_array((3000, 5000), density=0.002, format="csr", rng=0)
+    labels = X @ np.random.default_rng(0).normal(size=5000) > 0
+    options = {"standardize": False, "alphas": [1e-2, 1e-3], "tol": 1e-7}
+    assert SGDClassifier(alpha=1e-3).fit(X, labels).solver_ == "sdca"
+    assert_equals_plain_fits(X, labels, "hinge", rtol=1e-3, **options)
+
+
+def test_lasso_grid_and_errors_are_scikit_learns():
+    X, y = plain_table()
+    theirs = LassoCV(tol=1e-12).fit(X, y)
+    ours = SGDRegressorCV(penalty="l1", standardize=False, alphas=theirs.alphas_[::-1]).fit(X, y)
+    assert_allclose(-2 * ours.cv_scores_, theirs.mse_path_, rtol=1e-7)
+    assert ours.alpha_ == theirs.alpha_
+    assert ours.set_params(alphas=5).fit(X, y).alphas_[0] == pytest.approx(theirs.alphas_[0])
+
+
+@settings(max_examples=12, deadline=None, derandomize=True)
+@given(st.sampled_from(["l2", "l1"]), st.booleans(), st.integers(-8, 8), st.integers(-8, 8))
+def test_grid_runs_from_constant_to_unpenalised_in_any_units(penalty, standardize, of_X, of_y):
+    rows, targets = X * 10.0**of_X, y * 10.0**of_y
+    model = SGDRegressorCV(penalty=penalty, standardize=standardize).fit(rows, targets)
+    free = Ridge(1e-9).fit(X, y).coef_
+    assert (rows @ model.coef_path_[0]).std() < 0.1 * targets.std()
+    assert (X @ (model.coef_path_[-1] * 10.0 ** (of_X - of_y) - free)).std() < 0.02 * y.std()
+
+
+def test_grid_starts_where_penalised_columns_enter():
+    model = SGDRegressorCV(penalty="l1", penalty_factor=[0, 0, 0, 0, 1, 1]).fit(X, y)
+    assert_allclose(model.coef_path_[0, 4:] * X[:, 4:].std(axis=0), 0, atol=1e-9)
+    assert model.coef_path_[1, 4:].any()
+
+
+def test_grid_stretches_while_the_score_rises():
+    generator = np.random.default_rng(0)
+    common, own = generator.normal(size=(2, 200))
+    twins = np.column_stack([common, common + 1e-4 * own])
+    model = SGDRegressorCV(alphas=10).fit(twins, own + 0.1 * generator.normal(size=200))
+    assert model.score(twins, own) > 0.99
+    assert model.alphas_.shape == (10,)
+
+
+def test_scorer_and_groups_as_in_a_grid_search():
+    frame, groups = pd.DataFrame(X, columns=list("abcdef")), np.arange(150) % 7
+    shared = {"cv": GroupKFold(3), "scoring": "neg_mean_absolute_error"}
+    ours = SGDRegressorCV(alphas=4, **shared).fit(frame, y, groups=groups)
+    theirs = GridSearchCV(SGDRegressor(standardize=True), {"alpha": ours.alphas_}, **shared)
+    theirs.fit(frame, y, groups=groups)
+    assert_allclose(ours.cv_scores_.mean(axis=1), theirs.cv_results_["mean_test_score"])
+    assert_allclose(ours.predict(frame), theirs.predict(frame))
+
+
+def test_balanced_classes_go_by_each_fold():
+    training, held_out = np.arange(100), np.arange(100, 150)
+    options = {"class_weight": "balanced", "standardize": True, "tol": 1e-10}
+    model = SGDClassifierCV("multinomial", alphas=[0.1], cv=[(training, held_out)], **options)
+    plain = SGDClassifier("multinomial", alpha=0.1, **options).fit(X[:100], LABELS[:100])
+    by_label = dict(zip(LABELS, compute_sample_weight("balanced", LABELS[:100]), strict=False))
+    expected = mean_loss(plain, X[100:], LABELS[100:], [by_label[k] for k in LABELS[100:]])
+    assert -model.fit(X, LABELS).cv_scores_.item() == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("loss", ["multinomial", "log_loss", "hinge"])
+def test_class_that_a_fold_never_trains_on(loss):
+    labels = np.append(LABELS[:-1], 3)
+    model = SGDClassifierCV(loss, alphas=4, cv=KFold(3)).fit(X, labels)
+    assert np.isfinite(model.cv_scores_).all()
+    assert model.alpha_ < model.alphas_[0]
+
+
+def test_folds_without_weight_do_not_count():
+    model = SGDRegressorCV(alphas=5, cv=LeaveOneOut()).fit(X[:30], y[:30], WEIGHTS[:30])
+    assert_array_equal(np.isnan(model.cv_scores_[0]), WEIGHTS[:30] == 0)
+    assert model.alpha_ == model.alphas_[np.nanmean(model.cv_scores_, axis=1).argmax()]
+
+
+def test_standardizes_unless_sparse():
+    for rows, standardize in ((X, True), (sp.csr_array(X), False)):
+        model = SGDRegressorCV(alphas=[0.5]).fit(rows, y)
+        plain = SGDRegressor(alpha=0.5, standardize=standardize).fit(X, y)
+        assert_allclose(parameters_of(model), parameters_of(plain), rtol=1e-6)
+
+
+def test_pickles_as_plain_data():
+    model = SGDClassifierCV("log_loss", alphas=3).fit(X, LABELS)
+    saved = pickle.dumps(model)
+    names = {text for _, text, _ in pickletools.genops(saved) if "fastsgd" in str(text)}
+    assert names == {"fastsgd.cross_validation"}
+    loaded = pickle.loads(saved)
+    assert vars(loaded).keys() == vars(model).keys()
+    assert_array_equal(loaded.predict_proba(X), model.predict_proba(X))
+
+
+def test_second_fit_forgets_the_first():
+    model = SGDRegressorCV(alphas=2).fit(pd.DataFrame(X, columns=list("abcdef")), y)
+    assert not hasattr(model.fit(X[:, :2], y), "feature_names_in_")
+    assert not hasattr(model, "partial_fit")
+
+
+def test_progress_bar_counts_fits(capsys):
+    SGDRegressorCV(alphas=[1, 2], cv=3, verbose=1).fit(X, y)
+    assert "8/8" in capsys.readouterr().err
+
+
+def test_warns_when_the_path_stops_short():
+    with pytest.warns(ConvergenceWarning) as caught:
+        SGDClassifierCV(alphas=2, max_iter=1).fit(X, LABELS)
+    assert "along the path" in str(caught[0].message)
+
+
+@pytest.mark.parametrize(
+    ("options", "given", "message"),
+    [
+        ({"alphas": 0}, {}, "'alphas' parameter of SGDRegressorCV"),
+        ({"alphas": [1, -1]}, {}, "'alphas' parameter"),
+        ({"alphas": 0.1}, {}, "'alphas' parameter"),
+        ({"l1_ratio": 2}, {}, "'l1_ratio' parameter of SGDRegressorCV"),
+        ({"penalty": None}, {}, "no alpha to choose"),
+        ({"scoring": "fame"}, {}, "scoring"),
+        ({"cv": GroupKFold(2)}, {}, "groups"),
+        ({"cv": iter([])}, {}, "no splits"),
+        ({"cv": 2}, {"sample_weight": np.arange(150) < 9}, "fold 0 have no weight"),
+        ({}, {"X": np.where(X > 1e4, np.nan, X)}, "NaN"),
+        ({}, {"X": X * 1e200}, "too large"),
+        ({}, {"X": da.from_array(X)}, "in memory"),
+    ],
+)
+def test_refusals_leave_the_model(options, given, message):
+    model = SGDRegressorCV(alphas=2).fit(X, y).set_params(**options)
+    before = dict(vars(model))
+    with pytest.raises(ValueError, match=message):
+        model.fit(**{"X": X, "y": y, **given})
+    assert all(value is before[name] for name, value in vars(model).items())
