@@ -303,7 +303,8 @@ def _divergence(bench: _Bench, safe: float, top: float, epochs: int) -> float:
 
     The sweep stays only briefly at each rate, so it passes that one before the loss shows it.
     """
-    orders, limit = [bench.draw_epoch() for _ in range(epochs)], BLOW_UP * abs(bench.first_score)
+    n_orders = min(epochs, max(bench.budget // bench.epoch_rows, 1))
+    orders, limit = [bench.draw_epoch() for _ in range(n_orders)], BLOW_UP * abs(bench.first_score)
     while top > _DIVERGENCE_PRECISION * safe:
         rate = max(top / 2, math.sqrt(safe * top))
         safe, top = (safe, rate) if bench.fit(orders, rate) > limit else (rate, top)
