@@ -106,5 +106,5 @@ def track_difference_from_one_hot(case: str) -> Figure:
     X, y = tables.flights_frame(_CATEGORIES[case])
     indicators = OneHotEncoder().fit_transform(X.select_dtypes("category"))
     matrix = sp.hstack([sp.csr_matrix(X.select_dtypes("number").to_numpy(float)), indicators])
-    coef, expected = (_fit(table, y, tol=1e-12).coef_ for table in (X, matrix))
+    coef, expected = (_fit(table, y, tol=1e-16).coef_ for table in (X, matrix))
     return Figure(np.abs(coef - expected).max() / np.abs(expected).max())

@@ -1,4 +1,7 @@
-"""The design of a table that is kept by column: a few rows at a time become a dense design."""
+"""The design of a table that is kept by column.
+
+A run of rows is read where it lies. Any other set of rows is gathered into a dense design.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -10,9 +13,11 @@ import numpy as np
 
 from fastsgd._compilation import Array
 from fastsgd._data.column_matrix import ColumnMatrix
-from fastsgd._data.design import ColumnSums, DenseDesign, Design, RowSet, listed
+from fastsgd._data.design import FEW_VECTORS, ColumnSums, DenseDesign, Design, RowSet, listed
 
 _PART_ENTRIES = 1 << 21  # It holds a slice of a shared pass, which then is gathered only once.
+_CACHED_ENTRIES = 1 << 18  # A pass reads a slice twice, the second time from the cache,
+_LEAST_SLICE_ROWS = 4096  # unless that leaves too short a run in each column.
 
 
 class _Latest(threading.local):
@@ -23,10 +28,13 @@ class _Latest(threading.local):
 
 
 class ColumnDesign(Design):
+    has_rows = False
+
     def __init__(self, X: ColumnMatrix, centre: Array) -> None:
         self._empty = DenseDesign(np.empty((0, X.shape[1]), X.dtype), centre)
         super().__init__(X, self._empty.kernel_view()[1])
         self._latest = _Latest()
+        self.longest_slice = max(_CACHED_ENTRIES // self.width, _LEAST_SLICE_ROWS)
 
     @cached_property
     def _all_rows(self) -> Array:
@@ -36,20 +44,9 @@ class ColumnDesign(Design):
         """Copy the table, for a method that visits all rows one by one in random order."""
         return self._all_rows, self._centre, self.n_features
 
-    def kernel_parts(self, rows: RowSet) -> Iterator[tuple[Any, Array, RowSet]]:
-        rows, step = listed(rows), self.X.tile_rows
-        places = np.arange(step)
-        for start in range(0, len(rows), step):
-            some = rows[start : start + step]
-            yield (self._gather(some), self._centre, self.n_features), places[: len(some)], some
-
-    def _gather(self, rows: Array) -> Array:
-        """Return these rows, in a buffer that the thread's next call overwrites."""
-        latest = self._latest
-        if len(latest.buffer) < len(rows):
-            latest.buffer = np.empty((len(rows), self.n_features), self.X.dtype)
-        latest.rows = rows[:0]
-        return self.X.gather(rows, latest.buffer[: len(rows)])
+    def reads_in_place(self, rows: RowSet, n_vectors: int) -> bool:
+        """Whether to go column by column. With many vectors, gathering pays for itself."""
+        return isinstance(rows, slice) and self.X.is_contiguous and n_vectors <= FEW_VECTORS
 
     def parts(self, rows: RowSet) -> Iterator[tuple[slice, DenseDesign, Array]]:
         """Yield spans of ``rows``, each with a design of just those rows and their places in it."""
@@ -57,7 +54,9 @@ class ColumnDesign(Design):
         for start in range(0, len(rows), step):
             some, part = rows[start : start + step], copy(self._empty)
             if not np.array_equal(some, latest.rows):
-                self._gather(some)
+                if len(latest.buffer) < len(some):
+                    latest.buffer = np.empty((len(some), self.n_features), self.X.dtype)
+                self.X.gather(some, latest.buffer[: len(some)])
                 latest.rows = some.copy()
             part.X, part.n_rows = latest.buffer[: len(some)], len(some)
             yield slice(start, start + step), part, np.arange(len(some))
@@ -74,6 +73,8 @@ class ColumnDesign(Design):
         vectors = vectors.copy()
 
         def multiply(rows: RowSet) -> Array:
+            if self.reads_in_place(rows, len(vectors)):
+                return self.X.products(rows, self._centre, vectors) + vectors[:, -1:]
             products = np.empty((len(vectors), len(rows := listed(rows))))
             for span, part, places in self.parts(rows):
                 products[:, span] = part.multiplier(vectors)(places)
@@ -85,6 +86,10 @@ class ColumnDesign(Design):
         return _SumsOfParts(self, count, n_linear)
 
     def gram_product(self, rows: RowSet, weights: Array, vector: Array) -> Array:
+        if self.reads_in_place(rows, 1):
+            sums = self.column_sums(1, 1)
+            sums.add(rows, weights * self.multiplier(vector[None])(rows))
+            return sums.total()[0]
         parts = self.parts(rows)
         products = (part.gram_product(places, weights[k], vector) for k, part, places in parts)
         return sum(products, np.zeros(self.width))
@@ -98,6 +103,13 @@ class ColumnDesign(Design):
 
 class _SumsOfParts(ColumnSums):
     _design: ColumnDesign
+
+    def add(self, rows: RowSet, factors: Array) -> None:
+        design = self._design
+        if not design.reads_in_place(rows, len(factors)):
+            return super().add(rows, factors)
+        self._intercepts += factors.sum(axis=1)
+        design.X.add_sums(rows, design._centre, factors, self._n_linear, self._sums)
 
     def _add(self, rows: Array, factors: Array) -> None:
         for span, part, places in self._design.parts(rows):

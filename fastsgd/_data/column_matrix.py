@@ -9,7 +9,7 @@ import scipy.sparse as sp
 
 from fastsgd._compilation import Array
 from fastsgd.kernels import _matrices
-from fastsgd.kernels._gather import gather_rows
+from fastsgd.kernels._columns import add_column_products, add_column_sums, gather_rows
 
 # Up to this many entries (32 MB) one copy is cheaper than gathering the rows in every pass.
 COPIED_ENTRIES = 1 << 22
@@ -52,6 +52,9 @@ class ColumnMatrix:
         self._groups = [_addresses(kind, group) for kind, group in by_type.items()]
         self.shape, self.dtype, self.nnz = (n_rows, width), np.dtype(dtype), n_rows * width
         self.tile_rows = max(_TILE_ENTRIES // width, _LEAST_TILE_ROWS)
+        self.is_contiguous = not self._indicators and all(
+            np.all(strides == like.itemsize) for like, _, _, strides, _ in self._groups
+        )
 
     @classmethod
     def of_array(cls, X: Array) -> Self:
@@ -81,6 +84,23 @@ class ColumnMatrix:
             for first, (codes, n_levels) in self._indicators:
                 tile[:, first : first + n_levels] = (np.arange(n_levels)[:, None] == codes[some]).T
         return out
+
+    def products(self, rows: slice, centre: Array, vectors: Array) -> Array:
+        """Return ``vectors @ (X[rows] - centre).T``, if the columns are contiguous."""
+        products = np.zeros((len(vectors), rows.stop - rows.start))
+        for like, places, origins, _, edges in self._groups:
+            for vector, out in zip(vectors, products, strict=True):
+                add_column_products(like, places, origins, edges, centre, rows.start, vector, out)
+        return products
+
+    def add_sums(
+        self, rows: slice, centre: Array, factors: Array, n_linear: int, sums: Array
+    ) -> None:
+        """Add ``factors @ (X[rows] - centre)``; from ``n_linear`` on, with that squared."""
+        for like, places, origins, _, edges in self._groups:
+            add_column_sums(
+                like, places, origins, edges, centre, rows.start, factors, n_linear, sums
+            )
 
     def tiles(self) -> Iterator[tuple[slice, Array]]:
         """Yield all rows in order, a few at a time. Each tile overwrites the last."""

@@ -4,6 +4,7 @@ This is all that the automatic solvers know of a layout. Nothing here copies mor
 few rows. Vectors, factors and results have a row for each output.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -18,7 +19,7 @@ from fastsgd.kernels._quads import QUAD
 
 RowSet: TypeAlias = slice | Array  # A slice has a start and a stop.
 
-_FEW_VECTORS = 3  # Up to this many, reading a row again for each beats a matrix product.
+FEW_VECTORS = 3  # Up to this many, reading a row again for each beats a matrix product.
 _CACHED_ENTRIES = 1 << 16  # Dense rows are copied out this many entries at a time, to stay in L2.
 _GRAM_ROWS = 1024  # Rows enough for a product to outweigh adding up its result.
 SPARSE_GRAM_DENSITY = 0.15  # Above it, BLAS on rows made dense beats a sparse product.
@@ -26,13 +27,6 @@ SPARSE_GRAM_DENSITY = 0.15  # Above it, BLAS on rows made dense beats a sparse p
 
 def listed(rows: RowSet) -> Array:
     return np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
-
-
-def _in_four_streams(span: RowSet) -> Array:
-    """Memory serves a few distant streams faster than one."""
-    rows = listed(span)
-    rows[: len(rows) & -QUAD] = rows[: len(rows) & -QUAD].reshape(QUAD, -1).T.ravel()
-    return rows
 
 
 def _spans(count: int, step: int) -> Iterator[slice]:
@@ -48,7 +42,8 @@ def _padded_rows(vectors: Array) -> Array:
 class Design:
     """What dense and sparse rows share."""
 
-    sparse = False
+    has_rows = True  # whether `kernel_view` is free of a copy
+    longest_slice = sys.maxsize
 
     def __init__(self, X: Matrix, centre: Array) -> None:
         self.X, self._centre = X, centre
@@ -59,11 +54,6 @@ class Design:
         """Return X, the centre and the number of features, as the kernels take them."""
         return as_rows(self.X), self._centre, self.n_features
 
-    def kernel_parts(self, rows: RowSet) -> Iterator[tuple[Any, Array, RowSet]]:
-        """Yield views that hold ``rows``: each with their places in it, and its rows of X."""
-        is_run = isinstance(rows, slice) and not self.sparse
-        yield self.kernel_view(), _in_four_streams(rows) if is_run else listed(rows), slice(None)
-
     def take(self, rows: Array, columns: Array | None = None) -> Array:
         """Return a dense float64 copy of some rows, and of some or all columns."""
         raise NotImplementedError
@@ -72,7 +62,7 @@ class Design:
         """Return the function from rows to ``vectors @ X[rows].T``."""
         if not vectors[:, :-1].any():
             return lambda rows: np.repeat(vectors[:, -1:], len(listed(rows)), axis=1)
-        if len(vectors) > _FEW_VECTORS:
+        if len(vectors) > FEW_VECTORS:
             return self._many_products(vectors)
         packed = _padded_rows(vectors)
 
@@ -88,7 +78,7 @@ class Design:
 
     def column_sums(self, count: int, n_linear: int) -> "ColumnSums":
         """Return sums of ``factors @ X[rows]``; from ``n_linear`` on, of X squared."""
-        kind = ColumnSums if count <= _FEW_VECTORS else self._many_sums
+        kind = ColumnSums if count <= FEW_VECTORS else self._many_sums
         return kind(self, count, n_linear)
 
     _many_sums: type["ColumnSums"]
@@ -219,7 +209,6 @@ class DenseDesign(Design):
 class SparseDesign(Design):
     """Canonical CSR rows, read as they are stored."""
 
-    sparse = True
     _many_sums = _SparseSums
 
     def __init__(self, X: Matrix) -> None:

@@ -68,7 +68,7 @@ class FrameReader:
             values,
             declared={j for j in codes if codes[j].declared},
             renamed={j for j in codes if codes[j].renamed},
-            missing={j for j in codes if None in codes[j].present} | blank,
+            missing={j for j in codes if codes[j].has_gaps} | blank,
             numeric=others - blank,
         )
 

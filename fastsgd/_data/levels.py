@@ -49,9 +49,15 @@ class Codes:
         seen[self.codes] = True
         return [self.values[k] for k in np.flatnonzero(seen)]
 
+    @property
+    def has_gaps(self) -> bool:
+        return None in self.present if None in self.values[:-1] else bool(self.codes.min() < 0)
+
     def numbers_in(self, levels: dict[Any, int], name: Any) -> Array:
         """Return the number of each row's level, or -1 if it is not among ``levels``."""
         numbers = [levels.get(value, -1) for value in self.values]
+        if numbers[:-1] == list(range(len(numbers) - 1)) and numbers[-1] < 0:
+            return self.codes
         if max(numbers[:-1], default=0) < 0:  # Nothing matches: perhaps 7 stands for "7".
             known, given = _kinds(levels), _kinds(self.present)
             if known and given and not known & given:
@@ -59,7 +65,7 @@ class Codes:
                     f"Column {name!r} of X holds {given.pop()}, but its levels in fit were "
                     f"{known.pop()}. Give it the type that it had then."
                 )
-        return np.array(numbers, np.min_scalar_type(-len(levels) - 1))[self.codes]
+        return np.array(numbers, np.min_scalar_type(-len(levels) - 1)).take(self.codes)
 
 
 def _kinds(values: Any) -> set[str]:

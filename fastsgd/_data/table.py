@@ -67,6 +67,7 @@ class Table:
         design = self.design
         count = design.n_rows if rows is None else len(rows)
         step = most_rows or rows_per_call(design.n_features, design.row_entries)
+        step = min(step, design.longest_slice)
 
         def run(share: tuple[int, int]) -> Any:
             first, last = share

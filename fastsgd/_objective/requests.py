@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from fastsgd._compilation import Array
-from fastsgd._data.design import RowSet
+from fastsgd._data.design import RowSet, listed
 from fastsgd._data.table import Table
 from fastsgd._objective.datafit import Barrier, Datafit, Envelope
 from fastsgd._objective.scheduling import Answer, Minibatch, Request
@@ -75,28 +75,36 @@ class Gradient(Request):
         datafit, design = self._snapshot.datafit, table.design
         if not (isinstance(datafit, Envelope) and len(self.vectors)) or datafit.smoothing.width:
             return super().answer_alone(table)
-        d = design.n_features
+        if not design.has_rows:
+            return super().answer_alone(table)
+        d, dense = design.n_features, isinstance(design.X, np.ndarray)
         y, model = table.targets(datafit.output, slice(None)), padded(self.vectors[0])
-        given = datafit.weight_scale, model, datafit.loss.compiled
+        given = y, table.weights, datafit.weight_scale, model, datafit.loss.compiled
         options = datafit.smoothing.damping, self._with_moments
 
         def read(slices: Iterator[RowSet]) -> Answer:
             sums, by_kind = (
-                moment_sums(d, design.sparse) if self._with_moments else (padded_zeros(1, d),) * 2
+                moment_sums(d, not dense) if self._with_moments else (padded_zeros(1, d),) * 2
             )
             totals, scratch = np.zeros(4), padded_zeros(1, 2 * QUAD)[0]
             for rows in slices:
-                for view, places, held in design.kernel_parts(rows):
-                    targets = y[held], table.weights_of(held)
-                    totals += gradient_pass(
-                        *view, places, *targets, *given, *options, sums, scratch
-                    )
+                rows = _in_four_streams(rows) if dense and isinstance(rows, slice) else listed(rows)
+                totals += gradient_pass(
+                    *design.kernel_view(), rows, *given, *options, sums, scratch
+                )
             loss, squared_slope, slope, curvature = totals
             result = np.empty((len(by_kind), d + 1))
             result[:, :d], result[0, d], result[1:, d] = by_kind[:, :d], slope, curvature
             return Answer(np.array([loss, loss, squared_slope, 0.0]), result)
 
         return table.total(read, self.batch and self.batch.rows)
+
+
+def _in_four_streams(span: slice) -> Array:
+    """Memory serves a few distant streams faster than one."""
+    rows = listed(span)
+    rows[: len(rows) & -QUAD] = rows[: len(rows) & -QUAD].reshape(QUAD, -1).T.ravel()
+    return rows
 
 
 class HessianProduct(Request):
