@@ -48,12 +48,12 @@ def track_hashed_speed(case: str) -> Figure:
     return ratio(*_hashed_pass(case)[0])
 
 
-@tracker("points", dict.fromkeys(_COUNTS, Target(0)))
+@tracker("points", dict.fromkeys(_COUNTS, Target(at_most=0)))
 @needs_wordnet
 def track_hashed_accuracy(case: str) -> Figure:
-    """Hashed glosses, one pass: our held-out accuracy less scikit-learn's"""
+    """Hashed glosses, one pass: scikit-learn's held-out accuracy less ours"""
     theirs, ours = _hashed_pass(case)[1]
-    return Figure(100 * (ours - theirs), f"{ours:.4f} against {theirs:.4f}")
+    return Figure(100 * (theirs - ours), f"{theirs:.4f} less {ours:.4f}")
 
 
 _PEER_CASES = "vowpalwabbit, 2 classes", "vowpalwabbit, 45 classes", "river, 2 classes"
@@ -62,7 +62,7 @@ _PEER_CASES = "vowpalwabbit, 2 classes", "vowpalwabbit, 45 classes", "river, 2 c
 @tracker("ratio", dict.fromkeys(_PEER_CASES))
 @needs_wordnet
 def track_hashed_peers(case: str) -> Figure:
-    """Hashed glosses, one pass: another library's time / ours
+    """Hashed glosses, one pass: our time / another library's
 
     Each runs with its own defaults, row by row. Putting rows in its format is not timed.
     """
@@ -76,10 +76,10 @@ def track_hashed_peers(case: str) -> Figure:
         seconds += timed(list, map(peer.learn, examples))[0]
     predictions = [peer.predict(example) for example in peer.examples(*stream.held_out)]
     our_seconds, model = timed(feed, SGDClassifier(random_state=0), stream.chunks, stream.classes)
-    accuracies = np.mean(predictions == stream.held_out[1]), model.score(*stream.held_out)
+    accuracies = model.score(*stream.held_out), np.mean(predictions == stream.held_out[1])
     note = "{} / {}; accuracy {:.4f} / {:.4f}"
     return Figure(
-        seconds / our_seconds, note.format(duration(seconds), duration(our_seconds), *accuracies)
+        our_seconds / seconds, note.format(duration(our_seconds), duration(seconds), *accuracies)
     )
 
 
@@ -154,9 +154,9 @@ def _changing_stream(layout: str, n_before: int, n_after: int) -> tuple[Any, Arr
     return X, signal / signal.std() + 0.3 * rng.normal(size=n_rows) > 0
 
 
-@tracker("points", dict.fromkeys(("dense", "one-hot"), Target(-1)))
+@tracker("points", dict.fromkeys(("dense", "one-hot"), Target(at_most=1)))
 def track_drift(case: str) -> Figure:
-    """15,000 rows after a change: accuracy with half_life=2000 less scikit-learn's at its best"""
+    """15,000 rows after a change: scikit-learn's best accuracy less ours with half_life=2000"""
     n_seen, n_held_out = rows(50_000) + 15_000, 20_000
     X, y = _changing_stream(case, n_seen - 15_000, 15_000 + n_held_out)
     chunks = chunks_of(X[:n_seen], y[:n_seen])
@@ -167,4 +167,4 @@ def track_drift(case: str) -> Figure:
     constant = partial(linear_model.SGDClassifier, learning_rate="constant", random_state=0)
     theirs = max(accuracy(constant(eta0=rate)) for rate in np.geomspace(1e-3, 1, 13))
     ours = accuracy(SGDClassifier(half_life=2000))
-    return Figure(100 * (ours - theirs), f"{ours:.4f} against {theirs:.4f}")
+    return Figure(100 * (theirs - ours), f"{theirs:.4f} less {ours:.4f}")

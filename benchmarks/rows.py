@@ -85,7 +85,7 @@ def track_row_predict(case: str) -> Figure:
     return _against_ours(case, "predict")
 
 
-@tracker("ratio", dict.fromkeys(("constant", "invscaling")))
+@tracker("ratio", dict.fromkeys(("constant", "invscaling"), Target(10)))
 def track_row_schedule(case: str) -> Figure:
     """`partial_fit` on one row of 24 columns under a named schedule: scikit-learn's time / ours"""
     problem, kinds = (

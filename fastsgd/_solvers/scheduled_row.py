@@ -48,7 +48,6 @@ class ScheduledRow:
         packing = Packing((n_features + 1,), sparse=False)
         self._model = packing.model(packing.pack(None))
         self._gradient = OneRow(padded_zeros(1, 1), padded_zeros(1, 2)[0])
-        self._places = np.append(np.arange(n_features), packing.size)
 
     def step(self, state: dict[str, Any], X: Array, y: Array) -> Step | None:
         """Return None for anything out of the ordinary."""
@@ -65,10 +64,8 @@ class ScheduledRow:
             model = np.where(last == 0, 0.0, progress.average) if rule.l1 else progress.average
         objective, rate = loss + self._problem.penalty.of_model(last), rates.item()
         after = self._loss_at(model, X, y) if self._can_blow_up else 0.0
-        if not (
-            math.isfinite(objective + np.vdot(last, last))
-            and after <= BLOW_UP * state["reference_loss"]
-        ):
+        is_finite = math.isfinite(objective + (last.item(-1) if rule.l2 else np.vdot(last, last)))
+        if not (is_finite and after <= BLOW_UP * state["reference_loss"]):
             return None
 
         options, plateau = self._options, Plateau.restored(state["plateau"])
@@ -97,15 +94,16 @@ class ScheduledRow:
         self, saved: dict[str, Any], X: Array, y: Array, rates: Array, rule: Any
     ) -> tuple[Progress, float]:
         values, seen = self._model.values, self._gradient.seen
-        values[self._places], seen[0], seen[1] = saved["model"], 0.0, 0.0
+        d, size = X.size, self._model.size
+        values[:d], values[size], seen[0], seen[1] = saved["model"][:d], saved["model"][d], 0.0, 0.0
         data, state = (X, y, NO_VALUES, rule.weight_scale), (self._model, self._gradient)
         arguments = data, _FIRST_ROW, rates, self._loss, rule, *state, None, None, None, 1.0
         if self._descend is None:  # The types never change, and testing them is slow.
             compiled: Any = descend.compile_for(*arguments)
             ScheduledRow._descend = compiled.get_overload(compiled.signatures[0])
         scale, _ = self._descend(*arguments)
-        model = values[self._places] * scale
-        model[-1] = values[self._model.size]
+        model = values[: d + 1] * scale
+        model[d] = values[size]
         rest = None, None, saved["average"], saved["n_averaged"]
         return Progress(model, saved["steps"] + 1, *rest), seen.item(1) / seen.item(0)
 

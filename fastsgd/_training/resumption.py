@@ -35,9 +35,13 @@ def describe_objective(problem: Problem, targets: Any) -> State:
     else:  # A function has no lasting name, so some of its values stand for it.
         formula = [f"{loss.derivative(1.0, margin):.6g}" for margin in (-2.0, 0.5, 0.99, 3.0)]
     coupled = loss.is_multiclass and targets.n_outputs > 1
+    penalty = problem.penalty
+    by_column = any(
+        part is not None for part in (penalty.factors, penalty.standardized, penalty.positive)
+    )
     return {
-        "form": [*formula, coupled, problem.fit_intercept],
-        "penalty": [problem.penalty.l1, problem.penalty.l2],
+        "form": [*formula, coupled, problem.fit_intercept, by_column],
+        "penalty": [penalty.l1, penalty.l2],
         "class_weights": 1.0 if class_weights is None else class_weights.tolist(),
     }
 

@@ -158,16 +158,21 @@ class _ScheduledRowLearner(RowLearner):
                 return False
             steps.append(step)
         states, models, objectives, rates, converged = zip(*steps, strict=True)
-        parameters = estimator._parameters(np.array(models))
+        if len(models) == 1:  # The same, without the cost of two dimensions.
+            model = models[0] + 0.0
+            coef, intercept = estimator._coef_shaped(model[None, :-1]), model[-1:]
+        else:
+            coef, intercept = estimator._parameters(np.array(models)).values()
         fields.update(
-            parameters,
+            coef_=coef,
+            intercept_=intercept,
             history_=np.array([(sum(objectives), rates[0], time.perf_counter() - started)], FIELDS),
             converged_=all(converged),
             t_=fields["t_"] + 1,
             _resume={
                 **checkpoint,
                 "states": [*states],
-                "published": fingerprint(*parameters.values()),
+                "published": fingerprint(coef, intercept),
             },
         )
         return True

@@ -5,9 +5,17 @@ model is the average of the iterates.
 """
 
 import math
-from typing import NamedTuple
 
 from fastsgd._compilation import Array, Kernel, Output, helper
+from fastsgd.kernels._ftrl_rows import (
+    Row,
+    is_jump,
+    prefetch_rows,
+    read_row,
+    recentre,
+    shrink_after_jumps,
+    usual_weight,
+)
 from fastsgd.kernels._ftrl_table import (
     COUNT,
     INTERCEPT,
@@ -22,10 +30,8 @@ from fastsgd.kernels._ftrl_table import (
     unpacked,
     weight_of,
 )
-from fastsgd.kernels._lanes import prefetch_near
-from fastsgd.kernels._loss_calls import loss_terms, smoothed_terms
+from fastsgd.kernels._loss_calls import smoothed_terms
 from fastsgd.kernels._online_terms import (
-    JUMP,
     OnlineRule,
     level_shift,
     loss_share,
@@ -34,10 +40,9 @@ from fastsgd.kernels._online_terms import (
     to_log_odds,
     trusted_share,
 )
-from fastsgd.kernels._rows import Rows, row_at, stored
+from fastsgd.kernels._rows import Rows, row_at
 from fastsgd.kernels._running_stats import (
     CURVATURE,
-    LOSS,
     MEMORY,
     N_STATS,
     ROWS,
@@ -50,17 +55,6 @@ from fastsgd.losses import CompiledLoss
 
 ENTRIES = N_STATS  # Beside the running statistics: the mean number of non-zeros in a row.
 _MAX_L1_ROUNDS = 8
-
-
-class Row(NamedTuple):
-    """The row in hand: the slots that it moves with their values, and a number for each output."""
-
-    slots: Array
-    values: Array
-    weight: float
-    targets: Array
-    margins: Array
-    slopes: Array
 
 
 @Kernel
@@ -90,11 +84,11 @@ def online_ftrl(
     n = table[1].shape[1]
     targets, margins, slopes = numbers[0, :n], numbers[1, :n], numbers[2, :n]
     for position, index in enumerate(order):
-        _prefetch(X, row_at(order, position + 1), row_at(order, position + 2), arrays)
+        prefetch_rows(X, row_at(order, position + 1), row_at(order, position + 2), arrays)
         weight = weights[index] if len(weights) else 1.0
         if weight == 0:
             continue
-        count = _read_row(X, index, centres, uncentred, slots, values)
+        count = read_row(X, index, centres, uncentred, slots, values)
         row = Row(slots[:count], values[:count], weight, targets, margins, slopes)
         for k in range(n):
             targets[k] = target_of(y, index, k, n)
@@ -103,48 +97,18 @@ def online_ftrl(
 
         has_jumped = _predict(row, table, stats, rule, journal, journal_limits)
         if has_jumped:
-            _shrink_after_jumps(row, table, stats, loss, rule)
+            shrink_after_jumps(row, table, stats, loss, rule)
         shift = level_shift(rule, targets[0], margins[0], stats[ROWS])
         table[1][INTERCEPT, 0] += shift * (table[0][INTERCEPT, PULL] or 1.0)
         margins[0] += shift
         loss_sum += weight * _observe(row, stats, loss, rule)
-        _recentre(row, table, stats, rule, centres, uncentred)
+        recentre(row, table, stats, rule, centres, uncentred)
         if stats[CURVATURE] != 0:
             width, spread = _raise_pulls(row, table, stats, rule)
             if not _find_slopes(row, table, stats, loss, rule, width, spread):
                 return math.nan
             _descend(row, table, stats, rule)
     return loss_sum
-
-
-@helper
-def _prefetch(X: Rows, next_row: int, later_row: int, arrays: tuple[Array, ...]) -> None:
-    data, slots, indptr = X
-    for entry in range(indptr[later_row], indptr[later_row + 1], 8):
-        prefetch_near(data, entry)
-        prefetch_near(slots, entry)
-    for entry in stored(X, next_row):
-        for array in arrays:
-            prefetch_near(array, int(slots[entry]) * array.shape[1])
-
-
-@helper
-def _read_row(
-    X: Rows, index: int, centres: Array, uncentred: Array, slots: Array, values: Array
-) -> int:
-    """List the slots that a row moves and its values there, the intercept first. Count them."""
-    count = 1
-    slots[0], values[0] = INTERCEPT, 1.0
-    for entry in stored(X, index):
-        j, value = X[1][entry], X[0][entry]
-        if j < len(centres) and not math.isnan(centres[j]):
-            uncentred[j] = value
-        elif value != 0:
-            slots[count], values[count], count = j, value, count + 1
-    for j in range(1, len(centres)):
-        if not math.isnan(centres[j]):
-            slots[count], values[count], count = j, uncentred[j] - centres[j], count + 1
-    return count
 
 
 @helper
@@ -158,7 +122,7 @@ def _predict(
 ) -> bool:
     """Bring the row's columns up to date and find its margins. Return whether any has jumped."""
     (fields, drive, _), margins, has_jumped = table, row.margins, False
-    weight = _usual_weight(row, stats)
+    weight = usual_weight(row, stats)
     for k in range(len(margins)):
         margins[k] = 0.0
     for a in range(len(row.slots)):
@@ -168,7 +132,7 @@ def _predict(
         prox = catch_up(table, j, stats, rule)
         for k in range(len(margins)):
             margins[k] += value * weight_of(drive[j, k], prox)
-        has_jumped |= _is_jump(fields, j, weight * value * value)
+        has_jumped |= is_jump(fields, j, weight * value * value)
     return has_jumped
 
 
@@ -188,66 +152,6 @@ def _observe(row: Row, stats: Array, loss: CompiledLoss, rule: OnlineRule) -> fl
         curvatures += curvature
     observe_loss(stats, rule, values / n, squared_slopes / n, curvatures / n)
     return row_loss
-
-
-@helper
-def _usual_weight(row: Row, stats: Array) -> float:
-    return min(row.weight, stats[WEIGHT] / stats[MEMORY])
-
-
-@helper
-def _is_jump(fields: Array, j: int, square: float) -> bool:
-    limit = JUMP * JUMP * fields[j, SQUARES]
-    return (square * min(fields[j, COUNT], 1.0) > limit) & (limit > 0)  # Faded like the others.
-
-
-@helper
-def _shrink_after_jumps(
-    row: Row, table: Table, stats: Array, loss: CompiledLoss, rule: OnlineRule
-) -> None:
-    """Scale a weight down as its column scales up (Ross, Mineiro and Langford, 2013).
-
-    Else the new, far larger pull would hold it where it is. A numeric target that jumps
-    along with it bears the weight out; a label cannot, as a wild margin may have the right sign.
-    """
-    fields, drive, lag = table
-    for a in range(1, len(row.slots)):
-        j, square = row.slots[a], _usual_weight(row, stats) * row.values[a] ** 2
-        if not _is_jump(fields, j, square):
-            continue
-        factor = math.sqrt(fields[j, SQUARES] / (fields[j, COUNT] * square))
-        prox = prox_of(fields[j, PULL], j, stats[WEIGHT], rule)
-        for k, target in enumerate(row.targets):
-            old, before = weight_of(drive[j, k], prox), row.margins[k]
-            after = before - (1 - factor) * old * row.values[a]
-            gain = loss_terms(loss, target, after)[0] - loss_terms(loss, target, before)[0]
-            if rule.classifies or not gain > JUMP * JUMP * stats[LOSS]:
-                drive[j, k], row.margins[k] = drive_for(factor * old, prox), after
-                lag[j, k] *= factor
-
-
-@helper
-def _recentre(
-    row: Row, table: Table, stats: Array, rule: OnlineRule, centres: Array, uncentred: Array
-) -> None:
-    """Move the running means, with the intercept making up for it."""
-    fields, drive, lag = table
-    row.values[0], pull = rule.fit_intercept, fields[INTERCEPT, PULL] or 1.0
-    for a in range(len(row.slots) - 1, 0, -1):
-        j = row.slots[a]
-        if j >= len(centres) or math.isnan(centres[j]):
-            return
-        value, uncentred[j] = uncentred[j], 0.0
-        stays = value != 0 or 2 * fields[j, COUNT] >= stats[MEMORY]
-        shift = row.values[a] / stats[MEMORY] if stays else -centres[j]
-        prox = prox_of(fields[j, PULL], j, stats[WEIGHT], rule)
-        for k in range(drive.shape[1]):
-            drive[INTERCEPT, k] += pull * shift * weight_of(drive[j, k], prox)
-            lag[INTERCEPT, k] += fields[j, PULL] * prox[1] * shift * lag[j, k]
-        fields[j, COUNT] -= value == 0
-        fields[j, SQUARES] += 0.0 if stays else stats[WEIGHT] * shift * shift
-        row.values[a] = value - (centres[j] + shift)
-        centres[j] = centres[j] + shift if stays else math.nan
 
 
 @helper

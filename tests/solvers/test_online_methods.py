@@ -168,6 +168,7 @@ def test_a_model_far_worse_than_a_constant_warns(method):
 
 @pytest.mark.parametrize("n_classes", [2, 3])
 @pytest.mark.parametrize("bad", [np.nan, 1e200])
+@pytest.mark.bounds
 def test_a_chunk_that_turns_bad_late_leaves_no_trace(method, n_classes, bad):
     signal, X, _ = table(method, 1400)
     y = np.digitize(signal @ COEF, [0, 1][: n_classes - 1])
@@ -205,3 +206,13 @@ def test_a_change_in_place_is_where_the_next_call_starts(method, pickled):
     model = pickle.loads(pickle.dumps(model)) if pickled else model
     assert_allclose(model.predict(sp.csr_array(X)), y + 10 * X[:, 0], atol=0.3)
     assert model.partial_fit(X[:1], y[:1]).coef_[0] == pytest.approx(10.3, abs=1)
+
+
+@pytest.mark.parametrize("unit", [1e-190, 1e190])
+def test_the_unit_of_the_weights_does_not_matter(method, unit):
+    signal, X, generator = table(method, 1200)
+    y, weights = signal @ COEF, generator.integers(3, size=1200)
+    plain, scaled = (
+        estimator("squared_error").partial_fit(X, y, w) for w in (weights, unit * weights)
+    )
+    assert_allclose(parameters_of(scaled), parameters_of(plain), atol=1e-6)

@@ -1,6 +1,9 @@
 """partial_fit on many columns: hashed, one-hot, or dense and correlated."""
 
+import contextlib
+import itertools
 import pickle
+import sys
 import tracemalloc
 
 import numpy as np
@@ -149,6 +152,7 @@ def test_a_half_life_is_never_ignored(options, method, message):
         getattr(SGDRegressor(**{"half_life": 10, **options}), method)(*raw_table())
 
 
+@pytest.mark.bounds
 @given(st.lists(st.lists(st.integers(0, 40) | st.integers(0, 2**32 - 1), max_size=30), max_size=6))
 def test_the_column_table_is_a_dict(batches):
     table, slots = ColumnTable(2**32, np.arange(0), [np.zeros((1, 2))]), {}
@@ -159,3 +163,30 @@ def test_the_column_table_is_a_dict(batches):
         assert_array_equal(table.assign(columns), expected)
         table.arrays[0][expected, 0] = batch
         assert_array_equal(table.filled()[0][1:, 0], list(slots))
+
+
+def test_an_interrupt_at_any_line_leaves_the_old_model_or_the_new():
+    X, y = hashed(60, 5000, 3)
+    saved = pickle.dumps(SGDClassifier(random_state=0).partial_fit(X[:40], y[:40], [0, 1, 2]))
+    expected = pickle.loads(saved).partial_fit(X[40:], y[40:]).coef_
+    lines_left, earlier_trace = 0, sys.gettrace()
+
+    def trace(frame, event, _):
+        nonlocal lines_left
+        lines_left -= event == "line"
+        if lines_left < 0:
+            raise KeyboardInterrupt
+        return trace if frame.f_globals["__name__"].startswith("fastsgd") else None
+
+    for n_lines in itertools.count(0, 3):
+        model, lines_left = pickle.loads(saved), n_lines
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.settrace(trace)
+            model.partial_fit(X[40:], y[40:])
+        sys.settrace(earlier_trace)
+        if model.t_ == 41:
+            model.partial_fit(X[40:], y[40:])
+        assert_array_equal(model.coef_, expected)
+        if lines_left >= 0:
+            break
+    assert n_lines > 100

@@ -177,7 +177,7 @@ class WhitenedSGD(Learner):
             return self
         model, first = self.iterate.copy(), batch.y[0]
         mean = first + batch.weights @ (batch.y - first) / batch.weights.sum()
-        model[:, -1] = np.log(np.where(mean > 0, mean, 1.0)) if rule.log_link else mean
+        model[:, -1] = np.log(np.where(mean > 0, mean, 1 / len(batch.y))) if rule.log_link else mean
         return replace(self, iterate=model, average=model)
 
     def _after(self, batch: Batch) -> tuple[Self, Array]:
@@ -278,7 +278,7 @@ class WhitenedSGD(Learner):
         total, held = batch.weights.sum(), self._step_weight(self.all_stats)
         ridge, coef, step = total * self.rule.l2, self.iterate[:, :-1], direction.model[:, :-1]
         linear = ridge * np.vecdot(coef, step)
-        quadratic = ridge * np.vecdot(step, step) + direction.decrement * held / (held + total)
+        quadratic = ridge * np.vecdot(step, step) + held / (held + total) * direction.decrement
         lengths = np.empty(len(coef))
         line = terms.margins, direction.moves, linear, quadratic
         search_lines(batch.y, batch.weights, self.loss, self.rule, *line, lengths)
