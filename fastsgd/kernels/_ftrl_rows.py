@@ -12,6 +12,7 @@ from fastsgd.kernels._ftrl_table import (
     Table,
     drive_for,
     prox_of,
+    scaled,
     weight_of,
 )
 from fastsgd.kernels._lanes import prefetch_near
@@ -121,8 +122,9 @@ def recentre(
         stays = value != 0 or 2 * fields[j, COUNT] >= stats[MEMORY]
         shift = row.values[a] / stats[MEMORY] if stays else -centres[j]
         prox = prox_of(fields[j, PULL], j, stats[WEIGHT], rule)
+        pulled = scaled(prox, pull)
         for k in range(drive.shape[1]):
-            drive[INTERCEPT, k] += pull * shift * weight_of(drive[j, k], prox)
+            drive[INTERCEPT, k] += shift * weight_of(drive[j, k], pulled)
             lag[INTERCEPT, k] += fields[j, PULL] * prox[1] * shift * lag[j, k]
         fields[j, COUNT] -= value == 0
         fields[j, SQUARES] += 0.0 if stays else stats[WEIGHT] * shift * shift

@@ -56,6 +56,12 @@ def weight_of(drive: float, prox: Prox) -> float:
 
 
 @helper
+def scaled(prox: Prox, factor: float) -> Prox:
+    """Return the prox that gives ``factor`` times the weight, where factor * drive may overflow."""
+    return prox[0], fence(factor * prox[1])
+
+
+@helper
 def drive_for(weight: float, prox: Prox) -> float:
     return weight / prox[1] + math.copysign(prox[0], weight) * (weight != 0)
 

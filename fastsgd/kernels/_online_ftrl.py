@@ -27,9 +27,11 @@ from fastsgd.kernels._ftrl_table import (
     drive_for,
     note_in_journal,
     prox_of,
+    scaled,
     unpacked,
     weight_of,
 )
+from fastsgd.kernels._lanes import fence
 from fastsgd.kernels._loss_calls import smoothed_terms
 from fastsgd.kernels._online_terms import (
     OnlineRule,
@@ -173,14 +175,15 @@ def _raise_pulls(row: Row, table: Table, stats: Array, rule: OnlineRule) -> tupl
         if pull < 1e-300:
             continue
         before, after = prox_of(old, j, total, rule), prox_of(pull, j, total, rule)
-        fields[j, PULL] = pull
+        fields[j, PULL], anchor = pull, scaled(before, pull - old)
         for k in range(drive.shape[1]):
-            anchored = drive[j, k] + (pull - old) * weight_of(drive[j, k], before)
+            anchored = drive[j, k] + weight_of(drive[j, k], anchor)
             drive[j, k] = anchored if old else drive_for(drive[j, k], after)
             lag[j, k] *= kept
-        width += square * after[1] + 0.0 * pull
-        spread += row.weight * square * after[1] * squares * after[1]
-    return width, spread / total
+        reach = fence(square * after[1])
+        width += reach + 0.0 * pull  # An overflow must show.
+        spread += reach * fence(squares * after[1])
+    return width, spread * fence(row.weight / total)
 
 
 @helper

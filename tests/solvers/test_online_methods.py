@@ -209,10 +209,9 @@ def test_a_change_in_place_is_where_the_next_call_starts(method, pickled):
 
 
 @pytest.mark.parametrize("unit", [1e-190, 1e190])
-def test_the_unit_of_the_weights_does_not_matter(method, unit):
+@pytest.mark.parametrize("loss", ["squared_error", "poisson"])
+def test_the_unit_of_the_weights_does_not_matter(method, unit, loss):
     signal, X, generator = table(method, 1200)
-    y, weights = signal @ COEF, generator.integers(3, size=1200)
-    plain, scaled = (
-        estimator("squared_error").partial_fit(X, y, w) for w in (weights, unit * weights)
-    )
+    y, weights = targets(loss, signal @ COEF, generator), generator.integers(3, size=1200)
+    plain, scaled = (estimator(loss).partial_fit(X, y, w) for w in (weights, unit * weights))
     assert_allclose(parameters_of(scaled), parameters_of(plain), atol=1e-6)
