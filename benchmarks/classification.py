@@ -1,0 +1,198 @@
+"""Default fits of real text and images, beside the peers that people would otherwise use."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from sklearn import linear_model, svm
+
+from benchmarks.support import corpora
+from benchmarks.support.classifiers import (
+    ALPHA,
+    EXCESS,
+    ONE_CLASS,
+    excess_of,
+    objective,
+    table,
+    time_to_excess,
+)
+from benchmarks.support.clock import best_seconds, timed
+from benchmarks.support.figures import Figure, Target, ratio, skipped, tracker
+from benchmarks.support.memory import peak_megabytes
+from fastsgd import SGDClassifier
+
+_LOSSES = "hinge", "log_loss"
+_MANY_CLASSES = "tfidf", "embeddings", "8k embeddings", "fashion / 255", "fashion"
+_TOLERANCES = [10 ** (-k / 2) for k in range(11)]
+_L1_STRENGTHS = {"100 weights": 1.5e-4, "5,000 weights": 3e-6}
+_CAP = 6  # A peer is cut off at this many times our time.
+
+
+def _on_real_data(function: Callable[[str], Figure]) -> Callable[[str], Figure]:
+    def measure(case: str) -> Figure:
+        if not (corpora.WORDNET.exists() and corpora.FASHION.exists()):
+            return skipped("needs the Debian packages named in benchmarks/support/corpora.py")
+        with warnings.catch_warnings(action="ignore"):  # Ours show in converged_.
+            return function(case)
+
+    measure.__name__, measure.__doc__ = function.__name__, function.__doc__
+    return measure
+
+
+def _cases(tables: tuple[str, ...], target: Target) -> dict[str, Target]:
+    return {f"{name}, {loss}": target for name in tables for loss in _LOSSES}
+
+
+def _judged(figure: Figure, model: Any, excess: float) -> Figure:
+    """A wrong answer is never fast."""
+    is_right = model.converged_ and excess <= EXCESS
+    note = f"{figure.note}; {model.solver_}, excess {excess:.0e}"
+    return Figure(figure * is_right, note, figure.is_lower_bound)
+
+
+def _warmed_up(model: Any, X: Any, y: Any) -> Callable[[], Any]:
+    """Compile what a fit needs, on a part of the rows."""
+    model.fit(X[::7], y[::7])
+    return partial(model.fit, X, y)
+
+
+@tracker("ratio", _cases(("tfidf", "counts", "hashed"), Target(1)))
+@_on_real_data
+def track_two_classes(case: str) -> Figure:
+    """One class of the glosses: the time of scikit-learn's `SGDClassifier` / ours"""
+    name, loss = case.split(", ")
+    (X, y), ours = table(name), SGDClassifier(loss, random_state=0)
+    y, theirs = y == ONE_CLASS, linear_model.SGDClassifier(loss, random_state=0)
+    figure = ratio(*best_seconds(partial(theirs.fit, X, y), partial(ours.fit, X, y)))
+    return _judged(figure, ours, excess_of(X, y, loss)(ours.coef_, ours.intercept_))
+
+
+@tracker("ratio", _cases(_MANY_CLASSES, Target(2)))
+@_on_real_data
+def track_all_classes(case: str) -> Figure:
+    """All classes: the time of scikit-learn's `SGDClassifier` / ours"""
+    name, loss = case.split(", ")
+    (X, y), ours = table(name), SGDClassifier(loss, random_state=0)
+    seconds, _ = timed(_warmed_up(ours, X, y))
+    figure = ratio(timed(linear_model.SGDClassifier(loss, random_state=0).fit, X, y)[0], seconds)
+    excess = excess_of(X, y == ours.classes_[ONE_CLASS], loss)
+    return _judged(figure, ours, excess(ours.coef_[ONE_CLASS], ours.intercept_[ONE_CLASS]))
+
+
+@tracker("ratio", _cases(_MANY_CLASSES, Target(at_most=1)))
+@_on_real_data
+def track_class_memory(case: str) -> Figure:
+    """Memory of all classes / (3 x that of two + 16 bytes a row and class + 5 x `coef_`)"""
+    name, loss = case.split(", ")
+    (X, y), model = table(name), SGDClassifier(loss, random_state=0)
+    two = peak_megabytes(_warmed_up(model, X, y == np.unique(y)[ONE_CLASS]))
+    many = peak_megabytes(_warmed_up(model, X, y))
+    allowed = 3 * two + (16 * len(y) * len(model.classes_) + 5 * model.coef_.nbytes) / 1e6
+    return Figure(many / allowed, f"{many:.0f} MB / {allowed:.0f} MB")
+
+
+def _svms(peer: str, n_rows: int) -> Iterator[Any]:
+    strength = 1 / (ALPHA * n_rows)
+    for tol in _TOLERANCES:
+        options = {"C": strength, "tol": tol, "max_iter": 10**5, "intercept_scaling": 2.0}
+        if peer == "liblinear":
+            yield svm.LinearSVC(loss="hinge", random_state=0, **options)
+        else:
+            from rehline import plq_Ridge_Classifier
+
+            yield plq_Ridge_Classifier(loss={"name": "svm"}, **options)
+
+
+_SVM_CASES = [f"{name}, liblinear" for name in ("tfidf", "counts", "hashed", "fashion / 255")]
+
+
+@tracker(
+    "ratio",
+    dict.fromkeys([*_SVM_CASES, "2,000 words, ReHLine", "fashion / 255, ReHLine"], Target(3)),
+    ("rehline",),
+)
+@_on_real_data
+def track_hinge(case: str) -> Figure:
+    """Hinge loss on one class, to the same excess: an exact solver's time / ours"""
+    name, peer = case.split(", ")
+    X, y = table("tfidf" if name == "2,000 words" else name)
+    if name == "2,000 words":  # ReHLine takes only dense tables.
+        X = X[:, np.argsort(X.getnnz(axis=0))[-2000:]]
+    y, ours = y == ONE_CLASS, SGDClassifier(random_state=0)
+    (seconds,), excess = best_seconds(partial(ours.fit, X, y), repeats=2), excess_of(X, y, "hinge")
+    theirs = X.toarray() if name == "2,000 words" else X
+    peer_seconds, reached = time_to_excess(_svms(peer, len(y)), theirs, y, excess, _CAP * seconds)
+    figure = Figure(peer_seconds / seconds, ratio(peer_seconds, seconds).note, not reached)
+    return _judged(figure, ours, excess(ours.coef_, ours.intercept_))
+
+
+@tracker("ratio", {"fashion / 255": Target(5), "tfidf": Target(2)})
+@_on_real_data
+def track_multinomial(case: str) -> Figure:
+    """Multinomial loss: the time of `LogisticRegression` / ours, to an objective no worse"""
+    (X, y), ours = table(case), SGDClassifier("multinomial", random_state=0)
+    y, theirs = (
+        np.unique(y, return_inverse=True)[1],
+        linear_model.LogisticRegression(C=1 / (ALPHA * len(y)), max_iter=1000),
+    )
+    seconds, _ = timed(_warmed_up(ours, X, y))
+    figure = ratio(timed(theirs.fit, X, y)[0], seconds)
+    mine, peers = (objective(X, y, "multinomial", m.coef_, m.intercept_) for m in (ours, theirs))
+    return Figure(
+        figure * (ours.converged_ and mine <= peers),
+        f"{figure.note}; objective {mine:.6f} against {peers:.6f}",
+    )
+
+
+@tracker("ratio", dict.fromkeys(_L1_STRENGTHS, Target(1)), needs=("skglm",))
+@_on_real_data
+def track_l1(case: str) -> Figure:
+    """L1 log loss on the TF-IDF glosses, to the same excess: the better of liblinear and skglm / ours"""
+    from skglm import SparseLogisticRegression
+
+    (X, y), l1 = table("tfidf"), _L1_STRENGTHS[case]
+    y, ours = y == ONE_CLASS, SGDClassifier("log_loss", penalty="l1", alpha=l1, random_state=0)
+    (seconds,), excess = best_seconds(partial(ours.fit, X, y)), excess_of(X, y, "log_loss", l1)
+    options = {
+        "l1_ratio": 1,
+        "solver": "liblinear",
+        "C": 1 / (l1 * len(y)),
+        "intercept_scaling": 100,
+    }
+    SparseLogisticRegression(l1).fit(X[::500], y[::500])  # It compiles.
+    peers = {
+        "liblinear": (
+            linear_model.LogisticRegression(tol=tol / 10, random_state=0, **options)
+            for tol in _TOLERANCES
+        ),
+        "skglm": (
+            SparseLogisticRegression(l1, tol=tol * l1 * 10, max_iter=100) for tol in _TOLERANCES
+        ),
+    }
+    times = {
+        name: time_to_excess(models, X, y, excess, _CAP * seconds) for name, models in peers.items()
+    }
+    best = min(times, key=lambda name: (not times[name][1], times[name][0]))
+    note = f"{ratio(times[best][0], seconds).note}, {best}; {np.count_nonzero(ours.coef_)} weights"
+    return _judged(
+        Figure(times[best][0] / seconds, note, not times[best][1]),
+        ours,
+        excess(ours.coef_, ours.intercept_),
+    )
+
+
+@tracker(
+    "ratio",
+    dict.fromkeys(("tfidf, hinge", "tfidf, multinomial", "fashion / 255, log_loss"), Target(1)),
+)
+@_on_real_data
+def track_threads(case: str) -> Figure:
+    """All classes: time on one thread / on two"""
+    name, loss = case.split(", ")
+    fits = [
+        _warmed_up(SGDClassifier(loss, n_jobs=n_jobs, random_state=0), *table(name))
+        for n_jobs in (1, 2)
+    ]
+    return ratio(*best_seconds(*fits, repeats=1))
