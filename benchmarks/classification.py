@@ -105,25 +105,19 @@ def _svms(peer: str, n_rows: int) -> Iterator[Any]:
             yield plq_Ridge_Classifier(loss={"name": "svm"}, **options)
 
 
-_SVM_CASES = [f"{name}, liblinear" for name in ("tfidf", "counts", "hashed", "fashion / 255")]
+_SVM_TABLES = "tfidf", "counts", "hashed", "fashion / 255"
+_SVM_CASES = [f"{name}, {peer}" for name in _SVM_TABLES for peer in ("liblinear", "ReHLine")]
 
 
-@tracker(
-    "ratio",
-    dict.fromkeys([*_SVM_CASES, "2,000 words, ReHLine", "fashion / 255, ReHLine"], Target(3)),
-    ("rehline",),
-)
+@tracker("ratio", dict.fromkeys(_SVM_CASES, Target(3)), needs=("rehline",))
 @_on_real_data
 def track_hinge(case: str) -> Figure:
     """Hinge loss on one class, to the same excess: an exact solver's time / ours"""
     name, peer = case.split(", ")
-    X, y = table("tfidf" if name == "2,000 words" else name)
-    if name == "2,000 words":  # ReHLine takes only dense tables.
-        X = X[:, np.argsort(X.getnnz(axis=0))[-2000:]]
+    X, y = table(name)
     y, ours = y == ONE_CLASS, SGDClassifier(random_state=0)
     (seconds,), excess = best_seconds(partial(ours.fit, X, y), repeats=2), excess_of(X, y, "hinge")
-    theirs = X.toarray() if name == "2,000 words" else X
-    peer_seconds, reached = time_to_excess(_svms(peer, len(y)), theirs, y, excess, _CAP * seconds)
+    peer_seconds, reached = time_to_excess(_svms(peer, len(y)), X, y, excess, _CAP * seconds)
     figure = Figure(peer_seconds / seconds, ratio(peer_seconds, seconds).note, not reached)
     return _judged(figure, ours, excess(ours.coef_, ours.intercept_))
 
@@ -149,7 +143,7 @@ def track_multinomial(case: str) -> Figure:
 @tracker("ratio", dict.fromkeys(_L1_STRENGTHS, Target(1)), needs=("skglm",))
 @_on_real_data
 def track_l1(case: str) -> Figure:
-    """L1 log loss on the TF-IDF glosses, to the same excess: the better of liblinear and skglm / ours"""
+    """L1 log loss on the glosses, to the same excess: the better of liblinear and skglm / ours"""
     from skglm import SparseLogisticRegression
 
     (X, y), l1 = table("tfidf"), _L1_STRENGTHS[case]

@@ -12,6 +12,8 @@ from benchmarks.support.sizes import use_quick_sizes
 _MODULES = (
     "epochs",
     "fits",
+    "shapes",
+    "classification",
     "rivals",
     "rows",
     "online",

@@ -146,8 +146,13 @@ def sum_over_terms(
     def read(slices: Iterator[RowSet]) -> Any:
         return sum(function(rows, datafit.terms(table, rows, margins_of(rows))) for rows in slices)
 
+    return over_margins(table, n_outputs, read)
+
+
+def over_margins(table: Table, n_outputs: int, function: Callable[[Iterator[RowSet]], Any]) -> Any:
+    """`Table.total` for work on the loss alone."""
     n_reads = _LOSS_IN_ENTRIES * n_outputs / table.design.row_entries
-    return table.total(read, None, _SLICE_MARGINS // n_outputs + 1, n_reads)
+    return table.total(function, None, _SLICE_MARGINS // n_outputs + 1, n_reads)
 
 
 def _constant_loss(datafit: Datafit, intercepts: Array, table: Table) -> float:

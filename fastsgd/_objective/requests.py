@@ -137,6 +137,18 @@ class HessianProduct(Request):
         return Answer(0.0, sums[None])
 
 
+class LossAlong(Request):
+    """For each length along a move: the totals of the loss, then its slope along the move."""
+
+    def __init__(self, datafit: Datafit, model: Array, move: Array, lengths: Array) -> None:
+        self._datafit, self._lengths, self.vectors = datafit, lengths, np.concatenate([model, move])
+
+    def respond(self, table: Table, rows: RowSet, products: Array) -> tuple[Array, list[Array]]:
+        margins, changes = np.split(products, 2)
+        trials = (self._datafit.terms(table, rows, margins + t * changes) for t in self._lengths)
+        return np.array([[*terms.totals, np.vdot(terms.slopes, changes)] for terms in trials]), []
+
+
 class ImpliedDuals(Request):
     """The duality gap of the slopes that a Newton step implies, and how far out of bounds."""
 

@@ -8,6 +8,7 @@ from fastsgd._objective.baseline import Baseline
 from fastsgd._objective.objective import Iterate
 
 EPSILON = float(np.finfo(np.float64).eps)
+_LEAST_GAIN = 0.01  # of the typical loss. The constant model may be the best, and gain nothing.
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,9 @@ class Tolerance:
         """Return how far above the optimum a model with this objective may be."""
         scale = abs(objective)
         if (gain := self.constant_loss - objective) < scale:
-            # Pure noise gives a gain of about this much, so a smaller one is not worth resolving.
-            chance_gain = self.freedom * self.baseline.typical_loss
-            scale = min(scale, max(gain, chance_gain))
+            # Pure noise gains ``freedom`` times the loss, so less is not worth resolving.
+            least_gain = max(self.freedom, _LEAST_GAIN) * self.baseline.typical_loss
+            scale = min(scale, max(gain, least_gain))
         return self.tol * scale
 
     def resolution(self, point: Iterate) -> float:

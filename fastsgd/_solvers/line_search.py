@@ -8,12 +8,14 @@ import numpy as np
 
 from fastsgd._compilation import Array
 from fastsgd._data.design import RowSet
-from fastsgd._objective.datafit import Terms
+from fastsgd._objective.datafit import Barrier, Terms
 from fastsgd._objective.objective import Iterate, Objective, sum_over_terms
-from fastsgd._objective.requests import Snapshot
+from fastsgd._objective.requests import LossAlong, Snapshot
 from fastsgd._objective.scheduling import Task
 
-_MAX_TRIALS = 40
+_MAX_TRIALS, _MAX_GRIDS = 40, 8
+_GRID_RATIO = 0.65  # The better of two such neighbours loses a twentieth of a parabola's gain.
+_GRID = _GRID_RATIO ** np.arange(12)
 _FLAT_ENOUGH = 0.3  # A trial is taken once its slope is this fraction of the first.
 _MOST_GROWTH = 10.0  # of the length, from one trial to the next
 _NEGLIGIBLE_GAIN = 0.1  # The search ends once it could add at most this share to its gain.
@@ -55,11 +57,19 @@ class Line:
         def totals_of(rows: RowSet, terms: Terms) -> Array:
             return np.append(terms.totals, np.vdot(terms.slopes, changes[:, rows]))
 
-        table, penalty = self.objective.dataset.table, self.objective.penalty
-        _, value, _, gap, slope = sum_over_terms(
-            table, start.datafit, len(changes), margins_of, totals_of
+        table = self.objective.dataset.table
+        return self._with_penalty(
+            length, sum_over_terms(table, start.datafit, len(changes), margins_of, totals_of)
         )
-        model = start.model + length * self.move
+
+    def scan(self, lengths: Array) -> Task[list[Trial]]:
+        """Try several lengths in one pass, without their gradients."""
+        answer = yield LossAlong(self.start.datafit, self.start.model, self.move, lengths)
+        return list(map(self._with_penalty, lengths, answer.totals))
+
+    def _with_penalty(self, length: float, totals: Array) -> Trial:
+        _, value, _, gap, slope = totals
+        penalty, model = self.objective.penalty, self.start.model + length * self.move
         value += penalty.value(model)
         slope += np.vdot(penalty.l2 * model, self.move) + penalty.lasso_slope(model, self.move, -1)
         return Trial(length, value if math.isfinite(value + slope) else math.inf, slope, gap, None)
@@ -83,6 +93,8 @@ def line_search(line: Line, noise: float) -> Task[Trial]:
     first = low = line.first
     if not first.slope < 0:
         return first
+    if line.changes is None and isinstance(line.start.datafit, Barrier):
+        return (yield from _grid_search(line, has_l1))
     high, length, bracket = None, 1.0, math.inf
     for _ in range(_MAX_TRIALS):
         trial = yield from line.trial(length)
@@ -103,6 +115,18 @@ def line_search(line: Line, noise: float) -> Task[Trial]:
         length = _between(low, high) if width < bracket / 2 else _halfway(low, high)
         bracket = width
     return low
+
+
+def _grid_search(line: Line, has_l1: bool) -> Task[Trial]:
+    """Among kinks the first trial is seldom right, so where each takes a pass, try many at once."""
+    lengths, beyond = _GRID * (1.0 if has_l1 else _GRID_RATIO**-2), line.first
+    for _ in range(_MAX_GRIDS):
+        for trial in (yield from line.scan(lengths)):
+            if trial.slope <= 0:
+                return min(trial, beyond, key=lambda trial: trial.value) if beyond.length else trial
+            beyond = trial
+        lengths = _GRID * _GRID_RATIO * lengths[-1]
+    return line.first
 
 
 def _lowest_of_parabola(first: Trial, trial: Trial) -> Trial | None:

@@ -11,13 +11,14 @@ from fastsgd._objective.objective import Iterate, Moments, Objective
 from fastsgd._objective.requests import Snapshot
 from fastsgd._objective.scheduling import Task
 from fastsgd._objective.tolerance import EPSILON, Tolerance
-from fastsgd._solvers.line_search import Line, line_search
-from fastsgd._solvers.smoothing import Unsmoothed
+from fastsgd._solvers.line_search import Line, Trial, line_search
+from fastsgd._solvers.smoothing import Before, Unsmoothed
 from fastsgd._solvers.solver import Verdict
 from fastsgd._solvers.steps import Step, StepFinder
 
 # Steps without any progress before the gradient is taken for rounding noise, and before giving up.
 _STUCK, _STALLED = 4, 16
+_UNMEASURABLE = 1e-9  # of the objective: a gain that idle steps on a poor factor may fail to find
 _NOISE_MARGIN = 30  # The estimate of the rounding noise may be this much too low.
 # An exact step on a matrix with a condition below 1e9 gains what it predicts to this precision.
 _PREDICTION_ERROR = 1e-6
@@ -83,65 +84,69 @@ class Newton:
                 return
 
     def epoch(self) -> Task[None]:
-        step, moments, noise = self._step, self.point.moments, self._noise()
         if self._step_ends_the_fit():
             return
+        before, noise = Before(self.moments, self._step.decrement), self._noise()
         length, gain = yield from self._take_step(noise)
         yield from self._find_step(length)
-        self._gains_per_decrement.append(
-            gain / step.decrement if gain > noise and step.decrement else 1.0
-        )
-        progressed = gain > noise or self._step.decrement < step.decrement / 2
-        self._n_idle = 0 if progressed else self._n_idle + 1
-
+        has_gained = gain > noise and before.decrement > 0
+        self._gains_per_decrement.append(gain / before.decrement if has_gained else 1.0)
+        has_progressed = gain > noise or self._step.decrement < before.decrement / 2
+        self._n_idle = 0 if has_progressed else self._n_idle + 1
         if self._is_within_tol() and (undamped := self._smoothing.undamped(self.point)):
             yield from self._restart(undamped)  # Damping makes the decrement too small.
-        settled = self._is_within_tol() and (
-            self._n_idle >= _STUCK
-            or self._step.is_proved
-            or (
-                yield from self._smoothing.is_settled(
-                    self.point, self._step, (moments, step.decrement), self._allowed()
-                )
-            )
-        )
-        is_zero = 0 <= self.objective <= EPSILON**2 * self._tolerance.constant_loss
-        self.verdict = (
-            Verdict.CONVERGED if settled or is_zero
-            else Verdict.STALLED if self._n_idle >= _STALLED
-            else Verdict.GO_ON
-        )  # fmt: skip
-        if settled:
+        self.verdict = yield from self._judge(before)
+        if self.verdict is Verdict.CONVERGED:
             yield from self._drop_leftovers()
+
+    def _judge(self, before: Before) -> Task[Verdict]:
+        """The first row that applies decides.
+
+        =========================================  =========
+        the objective is zero                      converged
+        the bound exceeds tol, and steps are idle  stalled
+        the bound exceeds tol                      go on
+        the bound needs no steady curvature        converged
+        the curvature is steady                    converged
+        otherwise                                  go on
+        =========================================  =========
+        """
+        if 0 <= self.objective <= EPSILON**2 * self._tolerance.constant_loss:
+            return Verdict.CONVERGED
+        if not self._is_within_tol():
+            return Verdict.STALLED if self._n_idle >= _STALLED else Verdict.GO_ON
+        if self._step.is_proved or self._n_idle >= _STUCK:
+            return Verdict.CONVERGED
+        is_steady = yield from self._smoothing.is_steady(
+            self.point, self._step, before, self._allowed()
+        )
+        return Verdict.CONVERGED if is_steady else Verdict.GO_ON
+
+    def _is_within_tol(self) -> bool:
+        return self._excess_bound() <= self._allowed()
+
+    def _excess_bound(self) -> float:
+        bound = self._step.decrement_bound
+        floor = _NOISE_MARGIN * self._noise() + _UNMEASURABLE * abs(self.objective)
+        is_noise = self._n_idle >= _STUCK and bound <= floor
+        return self._gap + (0.0 if is_noise else self._caution * bound)
 
     @property
     def _gap(self) -> float:
         return max(self.point.smoothing_gap, 0.0)
 
-    def _noise(self) -> float:
-        return self._tolerance.resolution(self.point)
-
-    def _allowed(self, gain: float = 0.0) -> float:
-        return self._tolerance.allowed(self.objective - gain) + self._noise()
-
     @property
     def _caution(self) -> float:
         """A decrement is twice the excess: margin enough for a sample, not for a bending loss."""
         loss = self.point.datafit.loss
-        return max(1.0, *self._gains_per_decrement) * (
-            1.0 if loss.constant_hessian or loss.ramps else 2.0
-        )
+        bending = 1.0 if loss.constant_hessian or loss.ramps else 2.0
+        return bending * max(1.0, *self._gains_per_decrement)
 
-    def _excess_bound(self) -> float:
-        step = self._step
-        is_noise = (
-            self._n_idle >= _STUCK
-            and step.decrement_bound <= _NOISE_MARGIN * self._noise() + 1e-9 * abs(self.objective)
-        )
-        return self._gap + (0.0 if is_noise else self._caution * step.decrement_bound)
+    def _allowed(self) -> float:
+        return self._tolerance.allowed(self.objective) + self._noise()
 
-    def _is_within_tol(self) -> bool:
-        return self._excess_bound() <= self._allowed()
+    def _noise(self) -> float:
+        return self._tolerance.resolution(self.point)
 
     def _find_step(self, last_length: float = 1.0) -> Task[None]:
         noise, gap, caution, objective = self._noise(), self._gap, self._caution, self.objective
@@ -171,30 +176,25 @@ class Newton:
 
     def _take_step(self, noise: float) -> Task[tuple[float, float]]:
         """Move along the step, and sharpen the smoothing if it is due. Return length and gain."""
+        trial, snapshot = yield from self._search(noise)
+        gain, gap, allowed = self.point.value - trial.value, trial.smoothing_gap, self._allowed()
+        decrement = 0.0 if self._n_idle >= _STUCK else self._step.decrement
+        sharper = gap > allowed / 2 and self._smoothing.sharper(snapshot, gap, decrement, allowed)
+        if sharper:
+            snapshot, self._n_idle = replace(snapshot, datafit=sharper), 0
+        self.point = replace(trial.point or self.point, snapshot=snapshot)
+        if sharper or not trial.point or self._smoothing.is_primal_dual:
+            self.point = yield from self._objective.at(snapshot)
+        return trial.length, gain
+
+    def _search(self, noise: float) -> Task[tuple[Trial, Snapshot]]:
         move, changes = self._step.move, None
         if self.point.snapshot.margins is not None:
             changes = yield from self._objective.margins(move)
         line = Line(self._objective, self.point, move, changes)
         trial = yield from line_search(line, noise)
         snapshot = trial.point.snapshot if trial.point else line.snapshot_at(trial.length)
-        snapshot = replace(snapshot, datafit=self._smoothing.after_step(line, trial))
-        length, gain, point, gap = (
-            trial.length,
-            line.first.value - trial.value,
-            trial.point,
-            trial.smoothing_gap,
-        )
-        if gap > (allowed := self._allowed()) / 2:
-            decrement = 0.0 if self._n_idle >= _STUCK else self._step.decrement
-            if sharper := self._smoothing.sharper(snapshot, gap, decrement, allowed):
-                snapshot, point, self._n_idle = replace(snapshot, datafit=sharper), None, 0
-        if point and not self._smoothing.is_primal_dual:
-            self.point = replace(point, snapshot=snapshot)
-            return length, gain
-        del line, trial, changes, point  # While other outputs catch up, hold no more than needed.
-        self.point = replace(self.point, snapshot=snapshot)
-        self.point = yield from self._objective.at(snapshot)
-        return length, gain
+        return trial, replace(snapshot, datafit=self._smoothing.after_step(line, trial))
 
     def _drop_leftovers(self) -> Task[None]:
         """A shortened step leaves small weights where the next one has exact zeros."""

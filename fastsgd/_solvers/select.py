@@ -98,10 +98,8 @@ def subsample_rows(costs: Costs) -> int:
 def newton_cost(costs: Costs) -> float:
     """Return what a whole fit of one output costs by any of the Newton methods."""
     loss = costs.problem.loss
-    step = (
-        min(costs.first_budget, costs.cholesky(costs.width), costs.woodbury())
-        + tuning.STEP_PASSES * costs.one_pass
-    )
+    solve = min(costs.first_budget, costs.cholesky(costs.width), costs.woodbury())
+    step = solve + tuning.STEP_PASSES * costs.one_pass
     if loss.constant_hessian or subsample_rows(costs):
         return step * costs.n_hessians / costs.n_outputs
     return step * (tuning.BARRIER_STEPS if loss.is_piecewise else tuning.SMOOTH_STEPS)

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from fastsgd._data.design import RowSet
 from fastsgd._objective.baseline import Baseline
 from fastsgd._objective.datafit import Barrier, Datafit, Envelope
-from fastsgd._objective.objective import Iterate, Moments, Objective
+from fastsgd._objective.objective import Iterate, Moments, Objective, over_margins
 from fastsgd._objective.requests import ImpliedDuals, Snapshot
 from fastsgd._objective.scheduling import Task
 from fastsgd._solvers.line_search import Line, Trial
@@ -16,11 +17,20 @@ from fastsgd._solvers.steps import Step
 from fastsgd.kernels._passes import Smoothing
 
 _FIRST_HEIGHT, _LOWERING = 0.3, 8.0  # in typical losses; from one barrier to the next
+_PRIMAL_CENTRING = 0.2  # Without duals, a step must end this much nearer to the central path.
 _TILT = 1e-3  # Without a penalty, separable rows then settle a thousand margins from the kink.
 _NARROWING = 3.0  # from one envelope to the next
 _LEAST_DAMPING, _FIRST_DAMPING, _DAMPING_FACTOR = 1e-15, 1e-5, 10.0  # in typical curvatures
 _SHORT_STEP, _FULL_STEP = 0.2, 0.8
+_VANISHED = 1e-6  # of what tol allows: so small a decrement ends a fit even if curvature falls
 _STEADY = 2.0  # Curvature that fell by less than this in a step is not about to vanish.
+
+
+class Before(NamedTuple):
+    """The point before the last step."""
+
+    moments: Moments
+    decrement: float
 
 
 class Unsmoothed:
@@ -48,13 +58,10 @@ class Unsmoothed:
         """Return the datafit with its true curvature, if it has more than that."""
         return None
 
-    def is_settled(
-        self, point: Iterate, step: Step, before: tuple[Moments, float], allowed: float
-    ) -> Task[bool]:
+    def is_steady(self, point: Iterate, step: Step, before: Before, allowed: float) -> Task[bool]:
         """Whether the curvature behind a small decrement will still be there after the next steps.
 
         It can belong to a row that is about to leave the curved part of its loss.
-        ``before`` holds the moments and the decrement of the last point.
         """
         yield from ()
         if point.datafit.loss.constant_hessian:
@@ -64,7 +71,7 @@ class Unsmoothed:
             m.variances(penalty.free[-1])[:, :-1] + penalty.l2[:-1]
             for m in (point.moments, moments)
         )
-        return bool(np.all(then <= _STEADY * now)) or decrement <= 1e-6 * allowed
+        return bool(np.all(then <= _STEADY * now)) or decrement <= _VANISHED * allowed
 
 
 class Damped(Unsmoothed):
@@ -140,11 +147,9 @@ class Multipliers(Damped):
             shifts = width * slopes / np.where(shares > 0, shares, 1.0)
         return replace(datafit, smoothing=datafit.smoothing._replace(width=width), shifts=shifts)
 
-    def is_settled(
-        self, point: Iterate, step: Step, before: tuple[Moments, float], allowed: float
-    ) -> Task[bool]:
+    def is_steady(self, point: Iterate, step: Step, before: Before, allowed: float) -> Task[bool]:
         yield from ()
-        return before[1] <= 4 * allowed
+        return before.decrement <= 4 * allowed
 
 
 class CentralPath(Unsmoothed):
@@ -176,7 +181,7 @@ class CentralPath(Unsmoothed):
                     whole[rows] = part
             return 0
 
-        table.total(step, None, 1 << 15, 16 / table.design.row_entries)
+        over_margins(table, 1, step)
         return replace(barrier, duals=duals)
 
     def sharper(
@@ -184,13 +189,11 @@ class CentralPath(Unsmoothed):
     ) -> Datafit | None:
         barrier = snapshot.datafit
         assert isinstance(barrier, Barrier)
-        if decrement > barrier.height * (1.0 if barrier.duals else 0.2):
+        if decrement > barrier.height * (1.0 if barrier.duals else _PRIMAL_CENTRING):
             return None
         return barrier.lowered_to(barrier.height * max(1 / _LOWERING, allowed / gap / 3))
 
-    def is_settled(
-        self, point: Iterate, step: Step, before: tuple[Moments, float], allowed: float
-    ) -> Task[bool]:
+    def is_steady(self, point: Iterate, step: Step, before: Before, allowed: float) -> Task[bool]:
         """The slopes that a Newton step implies solve the dual problem, if they are in bounds."""
         barrier, baseline = point.datafit, self._baseline
         assert isinstance(barrier, Barrier)
