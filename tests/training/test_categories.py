@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.linear_model import Ridge
 from support import learned_state
 
-from fastsgd import SGDClassifier, SGDRegressor
+from fastsgd import SGDClassifier, SGDRegressor, SGDRegressorCV
 
 generator = np.random.default_rng(0)
 N = 240
@@ -215,6 +215,15 @@ def test_column_options_apply_to_all_levels_and_scale_none():
     by_name = tight(positive=["brand"]).fit(FRAME, y).coef_
     assert by_name[5:].min() == 0 > EXACT.coef_[5:].min()
     assert_allclose(by_name, tight(positive=np.arange(9) > 4).fit(ONE_HOT, y).coef_, atol=1e-6)
+
+
+@pytest.mark.parametrize("scoring", [None, "r2"])
+def test_cross_validation_chooses_as_on_the_one_hot_matrix(scoring):
+    model = SGDRegressorCV(alphas=[1, 0.01], scoring=scoring, standardize=False, tol=1e-14)
+    expected = model.fit(ONE_HOT, y).cv_scores_
+    assert_allclose(model.fit(FRAME, y).cv_scores_, expected, rtol=1e-6)
+    assert model.coef_names_.tolist() == NAMES
+    assert_allclose(model.to_sklearn().predict(FRAME), EXACT.predict(ONE_HOT), atol=1e-6)
 
 
 def test_a_pickle_holds_the_levels_as_plain_data():
