@@ -15,6 +15,7 @@ _MODULES = (
     "shapes",
     "classification",
     "rivals",
+    "paths",
     "rows",
     "online",
     "memory",

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fastsgd.exceptions import DivergenceError
+from fastsgd.exceptions import DivergenceError, PenaltyWarning
 
 if TYPE_CHECKING:
     from fastsgd import datasets, kernels, losses, plot, schedules
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "DivergenceError",
+    "PenaltyWarning",
     "SGDClassifier",
     "SGDClassifierCV",
     "SGDRegressor",

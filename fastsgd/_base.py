@@ -26,6 +26,7 @@ from fastsgd._training.column_options import with_column_options
 from fastsgd._training.history import History
 from fastsgd._training.loop import models_of, run_epochs
 from fastsgd._training.methods import solvers_for
+from fastsgd._training.penalty_warning import warn_if_held_back
 from fastsgd._training.pickling import FORMAT_VERSION as FORMAT_VERSION
 from fastsgd._training.pickling import live_fields, plain_fields
 from fastsgd._training.prediction import margins, read_for_margins
@@ -208,6 +209,7 @@ class BaseSGD(PublishedModel, callbacks.CallbackSupportMixin, BaseEstimator):
         if not (self.converged_ or stopped or self.tol is None):
             reasons = (solver.shortfall for solver in solvers if not solver.converged)
             warnings.warn(next(reasons), ConvergenceWarning, stacklevel=4)
+        warn_if_held_back(self, source, targets, settings)
 
     def _read(
         self, X: Any, y: Any, sample_weight: Any, n_threads: int, reset: bool, **how: Any

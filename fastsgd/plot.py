@@ -19,9 +19,10 @@ from fastsgd.nonlinear import check_finite, check_growth, read_examples, referen
 from fastsgd.range_test import RangeTestResult
 from fastsgd.schedules import Constant, Schedule, rates_between
 
-__all__ = ["fitted_line", "loss_curves", "loss_surface", "range_test", "schedule"]
+__all__ = ["fitted_line", "loss_curves", "loss_surface", "path", "range_test", "schedule"]
 
 _GRID, _SURFACE_ROWS, _PATH_POINTS = 80, 4000, 2000
+_MOST_CURVES, _MOST_LABELS = 100, 8
 
 
 def loss_curves(fits: Any, *, by: str = "epoch", ax: Any = None) -> Any:
@@ -58,6 +59,60 @@ def loss_curves(fits: Any, *, by: str = "epoch", ax: Any = None) -> Any:
     if any(label is not None for label in histories):
         ax.legend()
     return ax
+
+
+def path(model: Any, *, show: str = "coefficients", ax: Any = None) -> Any:
+    """Draw the coefficients or the held-out score against alpha, and mark the chosen one.
+
+    Parameters
+    ----------
+    model : SGDRegressorCV or SGDClassifierCV
+        Fitted.
+    show : {"coefficients", "score"}, default="coefficients"
+        Of the coefficients, the 100 that get largest are drawn, and the first 8 named.
+        The score is the mean over the folds, in a band of one standard error. With
+        ``scoring=None`` it is drawn as the loss.
+    ax : matplotlib.axes.Axes, default=None
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    if show not in ("coefficients", "score"):
+        raise ValueError(f"show must be 'coefficients' or 'score'; got {show!r}.")
+    if not hasattr(model, "coef_path_"):
+        raise ValueError(
+            f"{type(model).__name__} has no path. Pass a fitted SGDRegressorCV or "
+            "SGDClassifierCV; for a pipeline, its last step."
+        )
+    ax = _axes(ax)
+    (_draw_scores if show == "score" else _draw_coefficients)(model, ax)
+    ax.axvline(model.alpha_, color="black", linestyle=":", label=f"chosen: {model.alpha_:.2g}")
+    ax.set(xlabel="alpha", xscale="log")
+    ax.legend()
+    return ax
+
+
+def _draw_scores(model: Any, ax: Any) -> None:
+    scores = model.cv_scores_[:, ~np.isnan(model.cv_scores_).all(axis=0)]
+    scores, name = (-scores, "loss") if model.scoring is None else (scores, "score")
+    mean, error = scores.mean(axis=1), scores.std(axis=1) / max(scores.shape[1] - 1, 1) ** 0.5
+    ax.plot(model.alphas_, mean, marker=".")
+    ax.fill_between(model.alphas_, mean - error, mean + error, alpha=0.2)
+    ax.set(ylabel=f"held-out {name}")
+
+
+def _draw_coefficients(model: Any, ax: Any) -> None:
+    curves, width = model.coef_path_.reshape(len(model.alphas_), -1), model.coef_path_.shape[-1]
+    names = getattr(model, "coef_names_", None)
+    for rank, k in enumerate(np.argsort(-np.abs(curves).max(axis=0))[:_MOST_CURVES]):
+        output, column = divmod(k, width)
+        label = f"column {column}" if names is None else str(names[column])
+        if curves.shape[1] > width:
+            label += f" ({model.classes_[output] if is_classifier(model) else output})"
+        style = {"label": label} if rank < _MOST_LABELS else {"color": "0.8", "zorder": 1}
+        ax.plot(model.alphas_, curves[:, k], **style)
+    ax.set(ylabel="coefficient")
 
 
 def range_test(result: RangeTestResult, *, ax: Any = None) -> Any:

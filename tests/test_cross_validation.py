@@ -6,6 +6,7 @@ import pickletools
 import dask.array as da
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import scipy.sparse as sp
 from hypothesis import given, settings
@@ -28,6 +29,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from support import one_hot_table, parameters_of, plain_table, raw_table
 
 from fastsgd import SGDClassifier, SGDClassifierCV, SGDRegressor, SGDRegressorCV
+from fastsgd._data.column_matrix import COPIED_ENTRIES
 from fastsgd.losses import REGRESSION_LOSSES, get_loss
 
 X, y = raw_table(n=150)
@@ -252,3 +254,33 @@ def test_refusals_leave_the_model(options, given, message):
     with pytest.raises(ValueError, match=message):
         model.fit(**{"X": X, "y": y, **given})
     assert all(value is before[name] for name, value in vars(model).items())
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "poisson"])
+@pytest.mark.parametrize("library", [pd, pl], ids=["pandas", "polars"])
+@pytest.mark.parametrize("scoring", [None, "r2"])
+def test_categorical_column_is_its_one_hot_coding_unscaled(library, loss, scoring):
+    kinds = np.array(["a", "b", "c"])[LABELS]
+    kinds[0] = "d"  # The first fold never trains on it.
+    frame = library.DataFrame({"kind": kinds, "x": X[:, 5]})
+    options = {"alphas": [1, 0.01], "tol": 1e-10, "scoring": scoring}
+    model = SGDRegressorCV(loss, **options).fit(frame, y)
+    assert model.coef_names_.tolist() == ["kind_a", "kind_b", "kind_c", "kind_d", "x"]
+    coded = np.column_stack([kinds[:, None] == np.array(list("abcd")), X[:, 5]])
+    spread = X[:, 5].std()
+    plain = SGDRegressor(
+        loss, alpha=model.alpha_, penalty_factor=[1, 1, 1, 1, spread**2], tol=1e-10
+    )
+    assert_allclose(model.predict(frame), plain.fit(coded, y).predict(coded), rtol=1e-5)
+    assert_allclose(model.to_sklearn().predict(frame), model.predict(frame))
+    unscaled = SGDRegressorCV(loss, standardize=False, **options)
+    scores = unscaled.fit(frame, y).cv_scores_, unscaled.fit(coded, y).cv_scores_
+    assert_allclose(*scores, rtol=1e-4)
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "poisson"])
+def test_long_frame_read_in_place(loss):
+    X, y = raw_table(COPIED_ENTRIES // 32 + 1, 32, loss)
+    model = SGDRegressorCV(loss, alphas=2, cv=2, tol=1e-10)
+    scores = model.fit(pd.DataFrame(X), y).cv_scores_, model.fit(X, y).cv_scores_
+    assert_allclose(*scores, rtol=1e-6)

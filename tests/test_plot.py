@@ -7,7 +7,15 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import OptimizeResult
 
-from fastsgd import DivergenceError, SGDRegressor, lr_range_test, plot, schedules
+from fastsgd import (
+    DivergenceError,
+    SGDClassifierCV,
+    SGDRegressor,
+    SGDRegressorCV,
+    lr_range_test,
+    plot,
+    schedules,
+)
 from fastsgd.datasets import load_houses
 
 plt = pytest.importorskip("matplotlib.pyplot")
@@ -108,3 +116,27 @@ def test_without_matplotlib_only_drawing_fails():
     code += "from fastsgd import *\nplot.schedule(abs, 3)"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert "pip install matplotlib" in run.stderr.splitlines()[-1]
+
+
+def test_path_shows_coefficients_and_loss():
+    frame = pd.DataFrame({"size": X[:, 0], "other": np.arange(len(y)) % 3})
+    model = SGDRegressorCV(alphas=6).fit(frame, y)
+    ax = plot.path(model)
+    assert legend(ax) == ["size", "other", f"chosen: {model.alpha_:.2g}"]
+    assert_array_equal(ax.lines[0].get_data(), [model.alphas_, model.coef_path_[:, 0]])
+    ax = plot.path(model, show="score")
+    assert_allclose(ax.lines[0].get_ydata(), -model.cv_scores_.mean(axis=1))
+    assert (ax.get_ylabel(), ax.get_xscale()) == ("held-out loss", "log")
+
+
+def test_path_names_classes_and_keeps_the_sign_of_a_scorer():
+    labels = np.array(["a", "b", "c"])[y.argsort().argsort() * 3 // len(y)]
+    model = SGDClassifierCV("log_loss", alphas=3, cv=2, scoring="accuracy").fit(X, labels)
+    assert sorted(legend(plot.path(model))[:3]) == [f"column 0 ({name})" for name in "abc"]
+    drawn = plot.path(model, show="score").lines[0].get_ydata()
+    assert_allclose(drawn, model.cv_scores_.mean(axis=1))
+
+
+def test_path_needs_a_search(model):
+    with pytest.raises(ValueError, match="SGDRegressorCV"):
+        plot.path(model)

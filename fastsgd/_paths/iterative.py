@@ -12,6 +12,8 @@ from fastsgd._solvers.assembly import Assembly, ProblemSolver
 from fastsgd._solvers.sdca import ProxSDCA
 from fastsgd._solvers.solver import AutomaticOptions, Verdict
 
+_ABSENT = 1e-13  # A class's share of the weight that is only rounding.
+
 
 def at_alpha(problem: Problem, alpha: float) -> Problem:
     """Multiply the penalty of a problem whose alpha is one."""
@@ -43,6 +45,11 @@ class IterativePath:
             yield np.array(starts)
 
     def _solve(self, assembly: Assembly, k: int, start: Array | None) -> Task[Array]:
+        dataset, problem = assembly.dataset, self._problem
+        is_two_sided = problem.loss.targets == "sign" and assembly.costs.n_coupled == 1
+        if is_two_sided and problem.fit_intercept and abs(dataset.targets.mean[k]) > 1 - _ABSENT:
+            # With one class, every alpha would push the intercept further out.
+            return np.append(np.zeros(dataset.width - 1), assembly.baselines[k].intercepts)[None]
         solver: ProblemSolver = yield from assembly.solver(k, start)
         for _ in range(self._max_epochs):
             yield from solver.epoch()

@@ -59,7 +59,7 @@ def select_and_fit(
 ) -> ScoredPath:
     """Score a path, and fit ``model``, a plain estimator whose alpha is one, at the best."""
     settings = Settings.for_fit(model)
-    block = model._read(X, y, sample_weight, settings.n_threads, True)
+    block = model._read(X, y, sample_weight, settings.n_threads, True, in_place=True)
     if block.is_weightless:
         raise ValueError("Sample weights must contain at least one non-zero number.")
     source = MemorySource(block)
