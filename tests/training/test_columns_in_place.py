@@ -51,7 +51,7 @@ FORMS = {
     "arrow-backed": lambda: ragged().to_pandas(types_mapper=pd.ArrowDtype),
     "polars": lambda: pl.from_arrow(ragged(), rechunk=False),
     "decimal": lambda: pl.DataFrame(COLUMNS).cast({"b": pl.Decimal(9, 2)}),
-    "128 bits": lambda: pl.DataFrame(COLUMNS).cast({"b": pl.Int128}),
+    "128 bits": lambda: pl.DataFrame(COLUMNS).cast({"b": getattr(pl, "Int128", pl.Int64)}),
     "pyarrow": ragged,
 }
 

@@ -7,6 +7,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import NotFittedError
@@ -97,7 +98,12 @@ WORDS = {"a": X[:, 0], "shop": SHOPS.tolist()}
     [
         pl.DataFrame(WORDS),
         pl.DataFrame(WORDS).cast({"shop": pl.Categorical}),
-        pa.table(WORDS),
+        pytest.param(
+            pa.table(WORDS),
+            marks=pytest.mark.skipif(
+                sklearn.__version__.startswith("1.6."), reason="it cannot index Arrow tables"
+            ),
+        ),
         pd.DataFrame(WORDS).astype({"shop": "category"}),
         pd.DataFrame(WORDS).astype({"shop": "string"}),
         pd.DataFrame({"shop": pd.Series(SHOPS, dtype=object)}),
