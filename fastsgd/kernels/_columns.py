@@ -16,7 +16,8 @@ from fastsgd._compilation import Array, Kernel, Output, helper
 from fastsgd.kernels._quads import QUAD, Factors, Quad, quad_at
 from fastsgd.kernels._rows import row_at
 
-_CACHED_ROWS = 1024  # Four columns of this many rows stay in L1.
+_CACHED_ROWS = 128  # Memory fetches as many for the next call while these are summed, from L1.
+_LINE_BYTES = 64
 _NOT_NEGATIVE = 2**63 - 1  # An index masked by this needs no test for a minus sign.
 
 
@@ -157,6 +158,10 @@ def add_column_sums(
             to, at = quad_at(places, j), _four(origins[c], j)
             centres = _picked(centre, to)
             for first in range(max(edges[c], start), last, _CACHED_ROWS):
+                ahead = (first + factors.shape[1]) * like.itemsize  # The next call starts there.
+                for offset in range(ahead, ahead + _CACHED_ROWS * like.itemsize, _LINE_BYTES):
+                    for k in range(QUAD):
+                        _prefetch(at[k] + offset)
                 for v in range(len(factors)):
                     some = factors[v, first - start : min(first + _CACHED_ROWS, last) - start]
                     s0 = s1 = s2 = s3 = 0.0
