@@ -16,7 +16,7 @@ from fastsgd._data.column_matrix import ColumnMatrix
 from fastsgd._data.design import FEW_VECTORS, ColumnSums, DenseDesign, Design, RowSet, listed
 
 _PART_ENTRIES = 1 << 21  # It holds a slice of a shared pass, which then is gathered only once.
-_CACHED_ENTRIES = 1 << 18  # A pass reads a slice twice, the second time from the cache,
+_CACHED_ENTRIES = 1 << 19  # A pass reads a slice twice, the second time from the cache,
 _LEAST_SLICE_ROWS = 4096  # unless that leaves too short a run in each column.
 
 
@@ -28,8 +28,6 @@ class _Latest(threading.local):
 
 
 class ColumnDesign(Design):
-    has_rows = False
-
     def __init__(self, X: ColumnMatrix, centre: Array) -> None:
         self._empty = DenseDesign(np.empty((0, X.shape[1]), X.dtype), centre)
         super().__init__(X, self._empty.kernel_view()[1])
@@ -43,6 +41,10 @@ class ColumnDesign(Design):
     def kernel_view(self) -> tuple[Any, Array, int]:
         """Copy the table, for a method that visits all rows one by one in random order."""
         return self._all_rows, self._centre, self.n_features
+
+    def column_view(self) -> tuple[Any, Array]:
+        """Return the columns, or None unless one kernel call can read all, and the centre."""
+        return self.X.as_one_type(), self._centre
 
     def reads_in_place(self, rows: RowSet, n_vectors: int) -> bool:
         """Whether to go column by column. With many vectors, gathering pays for itself."""

@@ -85,6 +85,13 @@ class ColumnMatrix:
                 tile[:, first : first + n_levels] = (np.arange(n_levels)[:, None] == codes[some]).T
         return out
 
+    def as_one_type(self) -> tuple[Array, ...] | None:
+        """Return the columns as the kernels take them, if they are contiguous and of one type."""
+        if not (self.is_contiguous and len(self._groups) == 1):
+            return None
+        like, places, origins, _, edges = self._groups[0]
+        return like, places, origins, edges
+
     def products(self, rows: slice, centre: Array, vectors: Array) -> Array:
         """Return ``vectors @ (X[rows] - centre).T``, if the columns are contiguous."""
         products = np.zeros((len(vectors), rows.stop - rows.start))
@@ -99,7 +106,7 @@ class ColumnMatrix:
         """Add ``factors @ (X[rows] - centre)``; from ``n_linear`` on, with that squared."""
         for like, places, origins, _, edges in self._groups:
             add_column_sums(
-                like, places, origins, edges, centre, rows.start, factors, n_linear, sums
+                like, places, origins, edges, centre, rows.start, rows.stop, factors, n_linear, sums
             )
 
     def tiles(self) -> Iterator[tuple[slice, Array]]:

@@ -42,7 +42,6 @@ def _padded_rows(vectors: Array) -> Array:
 class Design:
     """What dense and sparse rows share."""
 
-    has_rows = True  # whether `kernel_view` is free of a copy
     longest_slice = sys.maxsize
 
     def __init__(self, X: Matrix, centre: Array) -> None:

@@ -3,14 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
 from fastsgd._compilation import Array
+from fastsgd._data.column_design import ColumnDesign
 from fastsgd._data.design import RowSet, listed
 from fastsgd._data.table import Table
 from fastsgd._objective.datafit import Barrier, Datafit, Envelope
 from fastsgd._objective.scheduling import Answer, Minibatch, Request
+from fastsgd.kernels._column_pass import BLOCK_ROWS, column_gradient_pass
 from fastsgd.kernels._lanes import padded, padded_zeros
 from fastsgd.kernels._passes import gradient_pass
 from fastsgd.kernels._quads import QUAD, moment_sums
@@ -75,8 +78,8 @@ class Gradient(Request):
         datafit, design = self._snapshot.datafit, table.design
         if not (isinstance(datafit, Envelope) and len(self.vectors)) or datafit.smoothing.width:
             return super().answer_alone(table)
-        if not design.has_rows:
-            return super().answer_alone(table)
+        if isinstance(design, ColumnDesign):
+            return self._by_columns(table, datafit, *design.column_view())
         d, dense = design.n_features, isinstance(design.X, np.ndarray)
         y, model = table.targets(datafit.output, slice(None)), padded(self.vectors[0])
         given = y, table.weights, datafit.weight_scale, model, datafit.loss.compiled
@@ -98,6 +101,23 @@ class Gradient(Request):
             return Answer(np.array([loss, loss, squared_slope, 0.0]), result)
 
         return table.total(read, self.batch and self.batch.rows)
+
+    def _by_columns(self, table: Table, datafit: Envelope, columns: Any, centre: Array) -> Answer:
+        if columns is None or self.batch:
+            return super().answer_alone(table)
+        y, model = table.targets(datafit.output, slice(None)), padded(self.vectors[0])
+        given = y, table.weights, datafit.weight_scale, model, datafit.loss.compiled
+
+        def read(slices: Iterator[slice]) -> Answer:
+            sums = np.zeros((3 if self._with_moments else 1, table.design.width))
+            totals, scratch = np.zeros(4), padded_zeros(3, BLOCK_ROWS)
+            for rows in slices:
+                totals += column_gradient_pass(
+                    columns, centre, rows.start, rows.stop, *given, datafit.smoothing, sums, scratch
+                )
+            return Answer(totals, sums)
+
+        return table.total(read)
 
 
 def _in_four_streams(span: slice) -> Array:

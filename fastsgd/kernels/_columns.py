@@ -146,23 +146,23 @@ def add_column_sums(
     edges: Array,
     centre: Array,
     start: int,
+    stop: int,
     factors: Array,
     n_linear: int,
     sums: Output,
 ) -> None:
-    """sums[v] += factors[v] @ (x[start:] - centre); from ``n_linear`` on, with that squared."""
-    stop = start + factors.shape[1]
+    """sums[v] += factors[v] @ (x[start:stop] - centre); from ``n_linear`` on, of its square."""
     for c in range(_chunk_of(edges, start), _chunk_of(edges, stop - 1) + 1):
         last = min(edges[c + 1], stop)
         for j in range(0, len(places), QUAD):
             to, at = quad_at(places, j), _four(origins[c], j)
             centres = _picked(centre, to)
             for first in range(max(edges[c], start), last, _CACHED_ROWS):
-                ahead = (first + factors.shape[1]) * like.itemsize  # The next call starts there.
+                ahead = (first + stop - start) * like.itemsize  # The next call starts there.
                 for offset in range(ahead, ahead + _CACHED_ROWS * like.itemsize, _LINE_BYTES):
                     for k in range(QUAD):
                         _prefetch(at[k] + offset)
-                for v in range(len(factors)):
+                for v in range(len(sums)):
                     some = factors[v, first - start : min(first + _CACHED_ROWS, last) - start]
                     s0 = s1 = s2 = s3 = 0.0
                     for i in range(len(some)):

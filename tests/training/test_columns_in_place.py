@@ -53,6 +53,7 @@ FORMS = {
     "decimal": lambda: pl.DataFrame(COLUMNS).cast({"b": pl.Decimal(9, 2)}),
     "128 bits": lambda: pl.DataFrame(COLUMNS).cast({"b": getattr(pl, "Int128", pl.Int64)}),
     "pyarrow": ragged,
+    "one type, in chunks": lambda: ragged().cast(pa.schema(dict.fromkeys(COLUMNS, pa.float64()))),
 }
 
 
@@ -81,9 +82,10 @@ def test_rows_are_gathered_in_any_order(form):
         (SGDClassifier("multinomial"), np.digitize(y, [-2, -1, 0, 1])),
     ],
 )
+@pytest.mark.parametrize("form", ["pyarrow", "one type, in chunks"])
 @pytest.mark.usefixtures("all_tables_are_long")
-def test_the_model_is_that_of_the_array(model, targets):
-    frame, weights = pd.DataFrame(COLUMNS), np.arange(N) % 3
+def test_the_model_is_that_of_the_array(model, targets, form):
+    frame, weights = FORMS[form](), np.arange(N) % 3
     model.set_params(tol=1e-10, random_state=0)
     expected = copy.deepcopy(model.fit(X, targets, sample_weight=weights))
     model.fit(frame, targets, sample_weight=weights)
