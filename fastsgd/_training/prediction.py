@@ -8,6 +8,7 @@ import scipy.sparse as sp
 
 from fastsgd._compilation import Array
 from fastsgd._data.column_matrix import ColumnMatrix, refuse_non_finite
+from fastsgd._data.design import FEW_VECTORS
 from fastsgd._data.frame_reader import reader_of
 from fastsgd._data.inputs import read_features
 from fastsgd._data.levels import Levels, SourceNames
@@ -16,6 +17,7 @@ from fastsgd.kernels._lookup import look_up_columns
 from fastsgd.kernels._matrices import Matrix, as_contiguous
 
 _CONVERTED_ENTRIES = 1 << 18
+_SUMMED_ROWS = 1 << 15  # Their margins stay in L2 while column after column is added.
 
 
 def read_for_margins(X: Any, levels: Levels) -> tuple[Matrix, Any]:
@@ -31,7 +33,7 @@ def margins(X: Matrix, coef: Any, intercept: Array, names: Any = None) -> Array:
 
     ``coef`` is an array, a sparse matrix or, for sparse X, the learner that would build it.
     """
-    if isinstance(X, ColumnMatrix):
+    if isinstance(X, ColumnMatrix) and not (X.is_contiguous and _is_few(coef, X.shape[1])):
         result = np.empty((len(X), np.size(intercept)))
         for rows, tile in X.tiles():
             result[rows] = margins(tile, coef, intercept, names)
@@ -48,7 +50,20 @@ def margins(X: Matrix, coef: Any, intercept: Array, names: Any = None) -> Array:
     ) + intercept
 
 
+def _is_few(coef: Any, width: int) -> bool:
+    """Whether these are a few dense vectors of the right length."""
+    return (
+        isinstance(coef, np.ndarray)
+        and coef.shape[-1] == width
+        and coef.size <= FEW_VECTORS * width
+    )
+
+
 def _dense_products(X: Matrix, coef: Array) -> Array:
+    if isinstance(X, ColumnMatrix):
+        centre, vectors = np.zeros(X.shape[1]), as_contiguous(coef, np.float64)
+        spans = (slice(k, min(k + _SUMMED_ROWS, len(X))) for k in range(0, len(X), _SUMMED_ROWS))
+        return np.concatenate([X.products(rows, centre, vectors).T for rows in spans])
     if sp.issparse(X):
         # SciPy would first copy the coefficients of several outputs into column order.
         if len(coef) > 1 and X.nnz < X.shape[1] == coef.shape[1]:
