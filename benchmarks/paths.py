@@ -23,8 +23,7 @@ from benchmarks.support.objective import Array
 from benchmarks.support.sizes import rows
 from fastsgd import SGDClassifierCV, SGDRegressor, SGDRegressorCV
 
-# LogisticRegressionCV takes minutes on all images, so a tenth of them is the quick case.
-_SPEED_UPS = {"LassoCV": 5, "RidgeCV": 2, "Fashion tenth": 3, "Fashion": 3}
+_SPEED_UPS = {"LassoCV": 5, "RidgeCV": 2, "Fashion": 3}  # The last takes two minutes.
 _SHIRT = 6  # the hardest class
 _TIGHT = 1e-14
 
@@ -36,9 +35,9 @@ class _Match(NamedTuple):
 
 def _entrants(case: str) -> tuple[Any, Any, Array, Array, int]:
     """Return our estimator, the peer, X, y, and how many rows train. The others are the test."""
-    if case.startswith("Fashion"):
+    if case == "Fashion":
         pixels, labels = corpora.fashion()
-        n_rows = len(labels) // 10 if case.endswith("tenth") else len(labels) * 11 // 12
+        n_rows = len(labels) * 11 // 12
         Cs = np.geomspace(1e-4, 1e4, 10)  # the peer's default
         ours = SGDClassifierCV("log_loss", alphas=1 / (Cs * n_rows * 0.8), random_state=0)
         peer = LogisticRegressionCV(Cs=Cs, scoring="neg_log_loss")
@@ -63,7 +62,7 @@ def _test_loss(model: Any, X: Array, y: Array) -> float:
 
 @cache
 def _match(case: str) -> _Match:
-    if case.startswith("Fashion") and not corpora.FASHION.exists():
+    if case == "Fashion" and not corpora.FASHION.exists():
         return _Match(*[skipped("dataset-fashion-mnist not installed")] * 2)
     ours, peer, X, y, n_rows = _entrants(case)
     training, test = (X[:n_rows], y[:n_rows]), (X[n_rows:], y[n_rows:])

@@ -8,6 +8,7 @@ from fastsgd._compilation import Array
 from fastsgd._objective.problem import Problem
 from fastsgd._objective.scheduling import Task, run
 from fastsgd._paths.folds import Fold
+from fastsgd._paths.lagging import SharedSample, share_samples
 from fastsgd._solvers.assembly import Assembly, ProblemSolver
 from fastsgd._solvers.sdca import ProxSDCA
 from fastsgd._solvers.solver import AutomaticOptions, Verdict
@@ -33,10 +34,12 @@ class IterativePath:
         """Yield, for each alpha, the model of each fold."""
         starts: Sequence[Array | None] = [None] * len(self._folds)
         self.converged = True
+        samples = [SharedSample() for _ in range(self._folds[0].training.n_outputs)]
         for alpha in alphas:
             problem, tasks = at_alpha(self._problem, alpha), []
             for fold, start in zip(self._folds, starts, strict=True):
                 assembly = Assembly(fold.training, problem, self._options)
+                share_samples(assembly, samples, self._options.seed)
                 count = assembly.n_problems
                 parts = [None] * count if start is None else np.split(start, count)
                 tasks += [fold.own(self._solve(assembly, k, part)) for k, part in enumerate(parts)]
@@ -50,7 +53,10 @@ class IterativePath:
         if is_two_sided and problem.fit_intercept and abs(dataset.targets.mean[k]) > 1 - _ABSENT:
             # With one class, every alpha would push the intercept further out.
             return np.append(np.zeros(dataset.width - 1), assembly.baselines[k].intercepts)[None]
-        solver: ProblemSolver = yield from assembly.solver(k, start)
+        # SDCA cannot use a start, nor share its sweeps. On dense rows that outweighs its speed.
+        by_newton = not (dataset.sparse or problem.loss.is_piecewise)
+        make = assembly.newton if by_newton else assembly.solver
+        solver: ProblemSolver = yield from make(k, start)
         for _ in range(self._max_epochs):
             yield from solver.epoch()
             if isinstance(solver, ProxSDCA) and solver.verdict is Verdict.STALLED:
