@@ -30,6 +30,7 @@ from support import one_hot_table, parameters_of, plain_table, raw_table
 
 from fastsgd import SGDClassifier, SGDClassifierCV, SGDRegressor, SGDRegressorCV
 from fastsgd._data.column_matrix import COPIED_ENTRIES
+from fastsgd._paths.lagging import SharedSample
 from fastsgd.losses import REGRESSION_LOSSES, get_loss
 
 X, y = raw_table(n=150)
@@ -43,7 +44,9 @@ def mean_loss(model, X, y, weights):
         return -np.average(log_softmax(margins, axis=1)[np.arange(len(y)), y], weights=weights)
     if is_classifier(model):
         y = np.where(y[:, None] == model.classes_[-margins.shape[1] :], 1.0, -1.0)
-    losses = np.vectorize(get_loss(model.loss).value)(y.reshape(margins.shape), margins)
+    losses = np.vectorize(get_loss(model.loss, epsilon=model.epsilon).value)(
+        y.reshape(margins.shape), margins
+    )
     return np.average(losses.sum(axis=1), weights=weights)
 
 
@@ -51,6 +54,7 @@ def assert_equals_plain_fits(X, y, loss, cv=None, weights=None, rtol=2e-4, **par
     is_regression = loss in REGRESSION_LOSSES
     kinds = (SGDRegressorCV, SGDRegressor) if is_regression else (SGDClassifierCV, SGDClassifier)
     parameters = {"standardize": True, "tol": 1e-10, "random_state": 0, **parameters}
+    parameters["epsilon"] = 5.0  # A narrow Huber loss is like a median, and has many optima.
     cv = cv or KFold(3, shuffle=True, random_state=0)
     search = kinds[0](loss, alphas=parameters.pop("alphas", 3), cv=cv, **parameters)
     search.fit(X, y, weights)
@@ -284,3 +288,10 @@ def test_long_frame_read_in_place(loss):
     model = SGDRegressorCV(loss, alphas=2, cv=2, tol=1e-10)
     scores = model.fit(pd.DataFrame(X), y).cv_scores_, model.fit(X, y).cv_scores_
     assert_allclose(*scores, rtol=1e-6)
+
+
+def test_folds_that_borrow_a_sampled_hessian(monkeypatch):
+    loans, lend = [], SharedSample.rescaled_to
+    monkeypatch.setattr(SharedSample, "rescaled_to", lambda *a: loans.append(lend(*a)) or loans[-1])
+    assert_equals_plain_fits(*raw_table(30_000, 80, "log_loss"), "log_loss", alphas=[0.1, 0.01])
+    assert any(loan is not None for loan in loans)

@@ -93,7 +93,7 @@ class ProxSDCA:
         self._passes_left -= 1
         self.objective = loss + self._objective.penalty.value(check.vectors)
         allowed, proximal_gap = self._allowed(), self._proximal_gap()
-        if self._gap + proximal_gap <= allowed:
+        if abs(self._gap) + abs(proximal_gap) <= allowed:  # A blow-up can make them negative.
             self.verdict = Verdict.CONVERGED
         elif not (self._passes_left > 0 and math.isfinite(self._gap)):
             self.verdict = Verdict.STALLED
