@@ -49,12 +49,22 @@ def one_hot_table(n, n_levels, seed=0):
     return sp.hstack([sp.csr_array(numbers), *parts], "csr"), y
 
 
+def text_table(n, n_words, n_classes, seed=0):
+    """Rows of twelve words with Zipf frequencies, a third of them typical of the row's class."""
+    generator, labels = np.random.default_rng(seed), np.arange(n) % n_classes
+    typical = (generator.random((n, 12)) < 1 / 3) * labels[:, None] * 7
+    words = (generator.zipf(1.2, (n, 12)) + typical) % n_words
+    return sp.csr_array(
+        (np.full(12 * n, 0.3), (np.repeat(range(n), 12), words.ravel())), (n, n_words)
+    ), labels
+
+
 def fit(task: Task, **parameters):
     estimator = estimator_for(task, **{"random_state": 0, **parameters})
     return estimator.fit(task.X, task.y, sample_weight=task.weights)
 
 
-def assert_optimal(task: Task, model=None, tol=2e-4):
+def assert_optimal(task: Task, model=None, tol=1e-4):
     """Also fails below the optimum, which would mean that the oracle is wrong."""
     assert -1e-7 <= task.excess(fit(task) if model is None else model) <= tol
 

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
+import scipy.sparse as sp
 
 from fastsgd._compilation import Array
 from fastsgd.kernels import _products as kernels
@@ -93,6 +94,17 @@ class Design:
         lengths = np.empty(len(rows))
         kernels.row_lengths(*self.kernel_view()[:2], rows, padded(metric[:-1]), lengths)
         return lengths + metric[-1]
+
+    @cached_property
+    def by_column(self) -> Any:
+        """A transposed copy without the intercept, as the sparse kernels take it."""
+        return as_rows(sp.csc_array(self.take(np.arange(self.n_rows))[:, :-1]))
+
+    @cached_property
+    def largest_entries(self) -> Array:
+        """The largest magnitude in each column that is not empty."""
+        data, _, starts = self.by_column
+        return np.maximum.reduceat(np.append(np.abs(data), 0.0), starts[:-1].astype(np.intp))
 
     def dense_parts(self, rows: Array, columns: Array | None) -> Iterator[tuple[slice, Array]]:
         """Yield spans of ``rows``, each with a dense copy of those rows."""
@@ -215,14 +227,7 @@ class SparseDesign(Design):
 
     @cached_property
     def by_column(self) -> Any:
-        """A transposed copy, as the kernels take it."""
         return as_rows(self.X.tocsc())
-
-    @cached_property
-    def largest_entries(self) -> Array:
-        """The largest magnitude in each column that is not empty."""
-        data, _, starts = self.by_column
-        return np.maximum.reduceat(np.append(np.abs(data), 0.0), starts[:-1].astype(np.intp))
 
     def take(self, rows: Array, columns: Array | None = None) -> Array:
         columns = np.arange(self.width) if columns is None else columns

@@ -72,6 +72,12 @@ class Iterate:
         return self.snapshot.datafit
 
     @property
+    def margin_error(self) -> float:
+        """The rounding error of a typical margin."""
+        sizes = np.sqrt(self.moments.second / self.moments.total)
+        return 4 * np.finfo(float).eps * float(np.vdot(np.abs(self.model), sizes))
+
+    @property
     def is_finite(self) -> bool:
         return bool(np.isfinite(self.value + self.gradient.sum() + self.moments.second.sum()))
 

@@ -36,9 +36,7 @@ class Tolerance:
         """Return the smallest change of the objective that floating point can tell."""
         moments, loss = point.moments, point.datafit.loss
         curvature = float(moments.total.max())
-        margin_error = (
-            4 * EPSILON * np.vdot(np.abs(point.model), np.sqrt(moments.second / moments.total))
-        )
+        margin_error = point.margin_error
         # The second term ends the chase after an optimum of zero that no finite model attains.
         rounding = 8 * EPSILON * abs(point.value) + EPSILON**2 * abs(self.constant_loss)
         if loss.link == "log":  # Deviances are differences of terms of this size, unless tiny.

@@ -1,15 +1,17 @@
-"""Coordinate descent on the quadratic model of a sparse table (Yuan, Ho and Lin, 2012)."""
+"""Coordinate descent on the quadratic model (Yuan, Ho and Lin, 2012)."""
 
 import math
 
 import numpy as np
 
 from fastsgd._compilation import Array
-from fastsgd._data.design import SparseDesign
 from fastsgd._objective.datafit import Datafit, Multinomial
 from fastsgd._objective.objective import Iterate, Objective
 from fastsgd._objective.penalty import ColumnPenalty
 from fastsgd._objective.requests import Snapshot
+from fastsgd._solvers import tuning
+from fastsgd._solvers.lasso import MetricProx
+from fastsgd._solvers.preconditioners.base import NULL_CURVATURE
 from fastsgd.kernels._coordinates import coordinate_sweep
 
 _FORCING = 0.1  # Sweeps end with about this share of a step's gain left.
@@ -17,6 +19,7 @@ _FORCING = 0.1  # Sweeps end with about this share of a step's gain left.
 # one weight may move them further (Genkin, Lewis and Madigan, 2007), unless it only doubles.
 _TRUSTED_MARGIN = 3.0
 _REVISITS = 1.0  # sweeps' worth of entries, spent on the columns that gain more than the average
+_DENSE_SHARE = 0.75  # of the rows. Even the commonest words are in fewer.
 _COLUMN_ENTRIES, _SWEEP_ENTRIES = 10, 10_000  # What the start of each costs, in entries.
 
 
@@ -35,6 +38,8 @@ def excess_bound(point: Iterate, penalty: ColumnPenalty) -> float:
     violations = np.where(
         coef == 0, np.maximum(pulls - l1, 0.0), np.abs(gradient + l1 * np.sign(coef))
     )
+    rounding = point.margin_error * np.sqrt(moments.second * moments.total)[:, :-1]
+    violations = np.maximum(violations - rounding, 0.0)
     shortfall = np.max(violations / (violations + l1), initial=0.0, where=violations > 0)
     bound = shortfall**2 * point.objective + np.vdot(violations, np.abs(coef))
     if l2.all():
@@ -49,14 +54,14 @@ class CoordinateDescent:
         self, objective: Objective, point: Iterate, snapshot: Snapshot, working: Array
     ) -> None:
         table, self._penalty, self._point = objective.dataset.table, objective.penalty, point
-        assert isinstance(table.design, SparseDesign)
         self._design, self._rows = table.design, slice(0, objective.dataset.n_rows)
         curvatures = snapshot.curvatures_of(table, self._rows)
         self._diagonal, self._forces = point.datafit.diagonal(curvatures), np.zeros_like(curvatures)
         self._coupling = _Coupling(curvatures) if isinstance(point.datafit, Multinomial) else None
+        self._sizes = np.diff(self._design.by_column[2]) + float(_COLUMN_ENTRIES)
+        self._blocks = [self._dense_block(k) for k in range(len(working))]
         self._columns = [np.flatnonzero(row[:-1]) for row in working]
         self._facts = [self._facts_of(k) for k in range(len(working))]
-        self._sizes = np.diff(self._design.by_column[2]) + float(_COLUMN_ENTRIES)
         self.model = point.model.copy()
 
     def solve(self, most_sweeps: float, generator: np.random.Generator) -> bool:
@@ -97,6 +102,9 @@ class CoordinateDescent:
             entries_left -= sizes[chosen].sum() + _SWEEP_ENTRIES
             worthwhile = worthwhile or gain / sizes.sum()
             chosen = chosen[gains[chosen] > worthwhile * sizes[chosen]]
+        if block := self._blocks[output]:
+            gain += block.step(model, forces)
+            force_sum = float(forces.sum())
         # The sweep has let the intercept follow, without moving it or the forces.
         slope = point.gradient[output, -1] + force_sum
         shift -= slope / point.moments.total[output, 0] * self._penalty.free[-1]
@@ -105,6 +113,17 @@ class CoordinateDescent:
             move = (model - point.model[output])[None]
             self._coupling.note(output, self._design.multiplier(move)(self._rows)[0])
         return gain
+
+    def _dense_block(self, output: int) -> "_DenseBlock | None":
+        variances = self._point.moments.of_output(output).variances(self._penalty.free[-1])[0, :-1]
+        dense = np.flatnonzero((self._sizes > _DENSE_SHARE * self._design.n_rows) & (variances > 0))
+        columns = np.sort(dense[np.argsort(-variances[dense])[: tuning.MOST_DOMINANT_COLUMNS]])
+        if len(columns) < 2:
+            return None
+        values = self._design.take(np.arange(self._design.n_rows), columns)
+        return _DenseBlock(
+            self._point, self._penalty, output, columns, values, self._diagonal[output]
+        )
 
     def _facts_of(self, output: int) -> Array:
         point, penalty, columns = self._point, self._penalty, self._columns[output]
@@ -125,6 +144,47 @@ class CoordinateDescent:
         if datafit.loss.constant_hessian or datafit.loss.is_piecewise:
             return np.inf
         return np.maximum(_TRUSTED_MARGIN / self._design.largest_entries[columns], np.abs(coef))
+
+
+class _DenseBlock:
+    """Raw numeric columns may nearly coincide, so their weights also take exact steps together."""
+
+    def __init__(
+        self,
+        point: Iterate,
+        penalty: ColumnPenalty,
+        output: int,
+        columns: Array,
+        values: Array,
+        curvatures: Array,
+    ) -> None:
+        assert penalty.l1 is not None
+        self._columns, self._values, self._curvatures = columns, values, curvatures
+        self._l1, self._l2, self._positive = (
+            penalty.l1[columns],
+            penalty.l2[columns],
+            penalty.positive[columns],
+        )
+        self._means = point.moments.of_output(output).means(penalty.free[-1])[0, columns]
+        gradient, coef = point.gradient[output], point.model[output, columns]
+        self._slopes = gradient[columns] - gradient[-1] * self._means - self._l2 * coef
+        root = np.asarray(np.linalg.qr((values - self._means) * np.sqrt(curvatures)[:, None], "r"))
+        sizes = np.sum(root**2, axis=0) + self._l2
+        self._root = np.vstack([root, np.diag(np.sqrt(self._l2 + NULL_CURVATURE * sizes))])
+        self._scale = 1 / np.sqrt(sizes)
+        self._prox = MetricProx(self._root * self._scale, nearly_singular=True)
+
+    def step(self, model: Array, forces: Array) -> float:
+        old, scale = model[self._columns], self._scale
+        slopes = self._slopes + forces @ self._values - self._means * forces.sum() + self._l2 * old
+        new = self._prox(old / scale, slopes * scale, self._l1 * scale, self._positive) * scale
+        model[self._columns], change = new, new - old
+        forces += self._curvatures * (self._values @ change)
+        return -float(
+            slopes @ change
+            + np.sum((self._root @ change) ** 2) / 2
+            + self._l1 @ (np.abs(new) - np.abs(old))
+        )
 
 
 class _Coupling:

@@ -24,7 +24,9 @@ from fastsgd._solvers.steps import Step
 
 _LEAST_NEWCOMERS = 128  # Factoring fewer would save nothing beside a pass.
 _FACTORINGS_PER_STEP = 4  # that the active-set method takes, as its active set changes
-_SHORT_STEP = 0.5
+_SHORT_STEP = 0.5  # A sample that leads to shorter ones is too small.
+_MOST_TRANSPOSED = 1 << 25  # entries of a dense table; the copy then takes 400 MB
+_NEAR_OPTIMUM = 1e-3  # of the objective. A larger decrement leaves most weights undecided.
 
 
 class ProximalSteps:
@@ -32,13 +34,16 @@ class ProximalSteps:
 
     def __init__(self, objective: Objective, costs: Costs, builder: Builder, seed: int) -> None:
         self._objective, self._costs, self._builder = objective, costs, builder
-        self._descent_budget, self._generator = 4 * costs.first_budget, np.random.default_rng(seed)
+        self._descent_budget = tuning.GROWTH * costs.first_budget
+        self._generator = np.random.default_rng(seed)
+        can_transpose = costs.sparse or costs.n_rows * costs.width <= _MOST_TRANSPOSED
+        self._can_descend = costs.in_memory and can_transpose and objective.penalty.covers_all
         self._n_undecided, self._last_decrement, self._descent_has_failed = 0, math.inf, False
 
     def find(
         self, point: Iterate, small_enough: Callable[[float], float], last_length: float
     ) -> Task[Step]:
-        costs, penalty = self._costs, self._objective.penalty
+        costs = self._costs
         snapshot = self._objective.with_curvatures(point.snapshot)
         if costs.cholesky(point.model.size) <= costs.first_budget:
             factor = yield from self._builder.at(point, snapshot)
@@ -48,21 +53,22 @@ class ProximalSteps:
         support = int(np.count_nonzero(point.model))
         size = support + max(support, _LEAST_NEWCOMERS, self._n_undecided)
         is_cheaper = self._descent_budget < _FACTORINGS_PER_STEP * costs.cholesky(size)
-        can_descend = costs.sparse and costs.in_memory and penalty.covers_all
-        if can_descend and (is_cheaper or not self._descent_has_failed):
+        if self._can_descend and (is_cheaper or not self._descent_has_failed):
             return self._by_coordinate_descent(point, snapshot, slack < 0, small_enough(0.0))
-        if (
-            size > tuning.MOST_FACTORED
-        ):  # Then the set takes turns: those furthest from their optimum.
-            assert penalty.l1 is not None
-            pull = np.abs(
-                point.gradient + penalty.l1 * np.sign(point.model)
-            ) * self._inverse_spreads(point)
-            slack = np.where((point.model != 0) & penalty.has_kink, -pull, slack)
-        coordinates = _smallest(slack, min(size, tuning.MOST_FACTORED))
+        if size > tuning.MOST_FACTORED:
+            size, slack = tuning.MOST_FACTORED, self._in_turns(point, slack)
+        coordinates = _smallest(slack, size)
         factor = yield from self._builder.cholesky(snapshot, point.moments, coordinates)
-        return self._with_outsiders(
-            point, self._by_active_set(point, factor, last_length), slack, coordinates
+        step = self._by_active_set(point, factor, last_length)
+        return self._with_outsiders(point, step, slack, coordinates)
+
+    def _in_turns(self, point: Iterate, slack: Array) -> Array:
+        """Rank non-zero weights too, by how far they are from their optimum."""
+        penalty = self._objective.penalty
+        assert penalty.l1 is not None
+        pull = np.abs(point.gradient + penalty.l1 * np.sign(point.model))
+        return np.where(
+            (point.model != 0) & penalty.has_kink, -pull * self._inverse_spreads(point), slack
         )
 
     def _inverse_spreads(self, point: Iterate) -> Array:
@@ -123,7 +129,9 @@ class ProximalSteps:
         reach.ravel()[coordinates] = 0.0
         undecided = reach > 0
         self._n_undecided = (
-            int(np.count_nonzero(undecided)) if step.decrement < 1e-3 * point.objective else 0
+            int(np.count_nonzero(undecided))
+            if step.decrement < _NEAR_OPTIMUM * point.objective
+            else 0
         )
         slopes = reach[undecided] / self._inverse_spreads(point)[undecided]
         least = least_curvature(point.moments, self._objective.penalty)[undecided]

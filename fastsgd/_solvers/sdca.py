@@ -34,7 +34,7 @@ _SKIPPED_SHARE = 0.1  # of the gap that an epoch aims for
 _SECOND_CHANCE = 0.5  # that a row which looks settled is visited in the next sweep too
 _MOST_PASSES_PER_EPOCH = 4
 _SWEEP_ENTRIES = 20_000  # The Python around a sweep takes as long as visiting so many.
-_LAGGING = 3.0  # The proximal term is weakened once its gap is this many times the rows'.
+_LAGGING = 3.0  # by this factor, one gap holds the other back; an epoch should cut both by as much
 
 
 class ProxSDCA:
@@ -61,7 +61,7 @@ class ProxSDCA:
         self._generator = self._table.generator(seed, datafit.output)
         self._duals = np.zeros((objective.dataset.n_rows, 2))
         self._constant = tolerance.baseline.intercepts[0]
-        self._level, self._metric = 0, metrics(0)
+        self._level, self._metric, self._last_gap = 0, metrics(0), math.inf
         self._unsettled = self._metric.facts[:, SHARE] > 0
         centre = np.append(np.zeros(objective.dataset.width - 1), self._constant)
         self._place(centre, np.zeros_like(centre), np.zeros(len(self._metric.head_pull)))
@@ -97,10 +97,8 @@ class ProxSDCA:
             self.verdict = Verdict.CONVERGED
         elif not (self._passes_left > 0 and math.isfinite(self._gap)):
             self.verdict = Verdict.STALLED
-        elif proximal_gap > _LAGGING * max(self._gap, allowed):
-            self._weaken_proximal_term()
-        elif proximal_gap > self._gap:
-            self._move_tail_centre()
+        else:
+            self._balance(proximal_gap, max(self._gap, allowed))
         self._unsettled |= check.gaps > self._negligible(max(allowed, self._gap / _CUT_PER_EPOCH))
 
     def _allowed(self) -> float:
@@ -155,9 +153,19 @@ class ProxSDCA:
             self._lasso[0][:] += self._metric.pull * move
             self._coef[:] = soft_threshold(*self._lasso)
 
-    def _weaken_proximal_term(self) -> None:
-        centre = self.model[0]
-        self._level += 1
+    def _balance(self, proximal_gap: float, row_gap: float) -> None:
+        """A weaker proximal term speeds up the centres and slows the rows. Keep them even."""
+        is_slow = proximal_gap + row_gap > self._last_gap / _LAGGING
+        self._last_gap = proximal_gap + row_gap
+        if is_slow and proximal_gap > _LAGGING * row_gap:
+            self._change_level(self._level + 1)
+        elif is_slow and self._level and row_gap > _LAGGING * proximal_gap:
+            self._change_level(self._level - 1)
+        elif proximal_gap > self._gap:
+            self._move_tail_centre()
+
+    def _change_level(self, level: int) -> None:
+        centre, self._level = self.model[0], level
         self._metric = metric = self._metrics(self._level)
         slopes, gradient = (
             metric.facts[:, SHARE] * self._duals[:, SLOPE],

@@ -21,8 +21,10 @@ from fastsgd._solvers.solver import AutomaticOptions
 
 # Away from the optimum, conjugate gradients stop with about this share of a step's gain left.
 _FORCING = 0.1
+_PATIENCE_GROWTH = 1.4  # from step to step. It binds only in fits longer than usual.
 _SAMPLED_ITERATIONS = 8  # A sample that needs more than these is too small.
-_SHORT_STEP = 0.5
+_SHORT_STEP = 0.5  # A sample that leads to shorter ones is too small.
+_GRADIENT_ERROR = 16 * EPSILON  # relative to the terms that it sums
 _ITERATIONS_PER_COORDINATE = 4  # One would do but for rounding.
 
 
@@ -61,12 +63,13 @@ class LinearSteps:
             builder,
             options,
         )
-        self._keep, self._n_rounds = keep, 0
+        self._keep, self._n_steps = keep, 0
         self._last_decrement = math.inf
 
     def find(
         self, point: Iterate, small_enough: Callable[[float], float], last_length: float
     ) -> Task[Step]:
+        self._n_steps += 1
         quadratic = point.datafit.loss.constant_hessian
         if last_length < _SHORT_STEP and self._last_decrement < math.inf and not quadratic:
             self._builder.enlarge_sample()
@@ -96,12 +99,11 @@ class LinearSteps:
         self, point: Iterate, preconditioner: Preconditioner, plain: Step, target: float
     ) -> Task[Step]:
         dataset, size = self._objective.dataset, self._options.batch_size
-        self._n_rounds += 1
         if size is None or plain.decrement <= target:
             return plain
         if isinstance(size, str):
             size = svrg.batch_rows(dataset, preconditioner)
-        seeds = self._options.seed, 0, self._n_rounds
+        seeds = self._options.seed, 0, self._n_steps
         batches = svrg.minibatches(dataset, size, plain.decrement / max(target, 1e-300), seeds)
         move, rate = yield from svrg.svrg(
             self._objective, point, preconditioner, plain.move, batches
@@ -115,40 +117,50 @@ class LinearSteps:
         preconditioner: Preconditioner,
         small_enough: Callable[[float], float],
     ) -> Task[Step]:
-        costs, quadratic = self._costs, point.datafit.loss.constant_hessian
         solver = ConjugateGradients(self._objective, snapshot, preconditioner, point.gradient)
         # The rounding error of a gradient, in the same measure as a residual.
-        rounding = (
-            (16 * EPSILON) ** 2
-            * point.gradient.size
-            * point.squared_slope
-            / point.moments.total.max()
-        )
-        most = min(
-            self._builder.budget / costs.one_pass, _ITERATIONS_PER_COORDINATE * point.gradient.size
-        )
-        most = _SAMPLED_ITERATIONS if preconditioner.sampled else most
+        rounding = _GRADIENT_ERROR**2 * point.gradient.size * point.squared_slope
+        rounding /= point.moments.total.max()
         while True:
-            found, count = solver.decrement, solver.n_iterations
-            left = (
-                preconditioner.decrement_bound(solver.residual)
-                if solver.residual_size > rounding
-                else 0.0
-            )
-            # The test of Nash and Sofer (1990) needs no faith in the preconditioner.
-            likely_left = (
-                solver.residual_size if preconditioner.sampled else count * solver.last_gain
-            )
-            proves_convergence = found + left <= small_enough(0.0)
-            ends_the_fit = left <= small_enough(found / 2) / 2 and found > small_enough(0.0)
-            is_a_good_step = (
-                not quadratic and found > small_enough(0.0) and likely_left <= _FORCING * found
-            )
-            if proves_convergence or ends_the_fit or is_a_good_step or not left:
+            found, is_solved = solver.decrement, solver.residual_size <= rounding
+            left = 0.0 if is_solved else preconditioner.decrement_bound(solver.residual)
+            if is_solved or found + left <= small_enough(0.0):
                 break
-            if count >= most:
+            if found > small_enough(0.0) and (
+                left <= small_enough(found / 2) / 2
+                or self._is_good_step(point, solver, preconditioner, left)
+            ):
+                break
+            if solver.n_iterations >= self._most_iterations(point, preconditioner):
                 self._builder.improve(preconditioner)
-                break
+                found = max(found, min(found + left, point.objective))  # The rest may be real.
+                return Step(solver.move, found, solver.decrement + left, Method.NEWTON_CG)
             yield from solver.iterate()
         move = solver.move if found else solver.direction
         return Step(move, found or solver.residual_size, found + left, Method.NEWTON_CG)
+
+    def _is_good_step(
+        self,
+        point: Iterate,
+        solver: ConjugateGradients,
+        preconditioner: Preconditioner,
+        left: float,
+    ) -> bool:
+        """Whether to stop short of the solution, because the Hessian will change anyway."""
+        if point.datafit.loss.constant_hessian:
+            return False
+        if preconditioner.sampled:
+            return left <= _FORCING * solver.decrement
+        if point.datafit.loss.is_piecewise:  # Smoothing sharpened too early takes long to mend.
+            return left <= max(solver.decrement, point.smoothing_gap)
+        # The test of Nash and Sofer (1990). A plateau can fool it, so each step waits longer.
+        has_waited = solver.n_iterations >= _PATIENCE_GROWTH ** min(self._n_steps, 99)
+        return has_waited and solver.n_iterations * solver.last_gain <= _FORCING * solver.decrement
+
+    def _most_iterations(self, point: Iterate, preconditioner: Preconditioner) -> float:
+        if preconditioner.sampled:
+            return _SAMPLED_ITERATIONS
+        return min(
+            self._builder.budget / self._costs.one_pass,
+            _ITERATIONS_PER_COORDINATE * point.gradient.size,
+        )

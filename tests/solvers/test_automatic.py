@@ -53,7 +53,7 @@ def test_long_tables_with_rare_and_far_out_rows(loss, l1):
     task = Task(X[order], y[order], loss, l1)
     model = fit(task)
     assert_optimal(task, model)
-    assert_optimal(task, fit(task, tol=1e-10), 1e-9)
+    assert_optimal(task, fit(task, tol=1e-10), 1e-10)
     threaded = fit(task, n_jobs=2)
     assert_optimal(task, threaded)
     assert_array_equal(threaded.coef_, fit(task, n_jobs=2).coef_)
@@ -86,7 +86,7 @@ def test_raw_columns_beside_thousands_of_one_hot_ones():
     def objective(model):
         return np.mean((model.predict(X) - y) ** 2) + 1e-4 * model.coef_ @ model.coef_
 
-    assert objective(SGDRegressor(random_state=0).fit(X, y)) <= 1.0002 * objective(exact)
+    assert objective(SGDRegressor(random_state=0).fit(X, y)) <= 1.0001 * objective(exact)
 
 
 @pytest.mark.parametrize(("loss", "l1"), [("squared_error", 0), ("hinge", 0), ("log_loss", 0.01)])
@@ -182,4 +182,4 @@ def test_warm_starts_of_one_epoch_add_up(loss):
 def test_generated_awkward_problems(seed):
     outcome = attempt(seed)
     assert not outcome.warned
-    assert outcome.excess < 1e-3
+    assert outcome.excess <= 1e-4

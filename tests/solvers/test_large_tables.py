@@ -59,5 +59,5 @@ def test_hinge_and_l1_on_thousands_of_sparse_columns():
     )
     model = fit(task, max_iter=100)
     objective = task.losses(model.decision_function(task.X)).mean() + task.penalty(model.coef_[0])
-    assert objective == pytest.approx(exact.fun, rel=3e-4)
+    assert objective == pytest.approx(exact.fun, rel=1e-4)
     assert np.count_nonzero(model.coef_) < np.count_nonzero(task.X.sum(axis=0)) / 2

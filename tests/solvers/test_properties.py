@@ -64,7 +64,7 @@ def test_a_fit_is_near_the_optimum_or_says_that_it_is_not(seed, loss, n, d, unit
         model = fit(task, max_iter=max_iter)
     assert model.converged_ != bool(caught)
     gap = task.objective(model.coef_, model.intercept_) - task.optimum
-    assert caught or gap <= 1e-3 * task.optimum + task.rounding(model)
+    assert caught or gap <= 1e-4 * task.optimum + task.rounding(model)
 
 
 @pytest.mark.bounds

@@ -1,0 +1,236 @@
+"""Each method is chosen where it should be, runs, and stops within tol."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import softmax
+from sklearn.linear_model import LogisticRegression
+from support import assert_optimal, chunks, fit, one_hot_table, raw_table, text_table
+
+from benchmarks.oracles import Task
+from benchmarks.robustness import FAMILIES, quick_slice
+from fastsgd import SGDClassifier, SGDRegressor
+from fastsgd._objective.penalty import Penalty
+from fastsgd._objective.problem import Problem
+from fastsgd._solvers import assembly
+from fastsgd._solvers.costs import Costs
+from fastsgd._solvers.select import Method, Plan, select
+from fastsgd.losses import get_loss
+
+L2, L1, NONE = Penalty(0, 1e-4), Penalty(1e-4, 0), Penalty(0, 0)
+
+
+@pytest.mark.parametrize(
+    (
+        "loss",
+        "penalty",
+        "n_rows",
+        "width",
+        "entries",
+        "n_outputs",
+        "row_size",
+        "in_memory",
+        "method",
+    ),
+    [
+        ("squared_error", L2, 500, 10, 10, 1, 1e6, True, "newton"),
+        ("hinge", L2, 500, 10, 10, 1, 1, True, "newton"),
+        ("squared_error", L2, 10**6, 100, 100, 1, 1e6, True, "svrg"),
+        ("poisson", L2, 10**6, 100, 100, 1, 1, True, "svrg"),
+        ("squared_error", L2, 200_000, 100, 100, 50, 1e6, True, "newton"),
+        ("squared_error", L2, 10**6, 100, 100, 1, 1e6, False, "newton"),
+        ("squared_error", L2, 20_000, 2048, 2, 1, 2, True, "newton-cg"),
+        ("squared_error", L2, 20_000, 2049, 2, 1, 2, True, "newton-cg"),
+        ("log_loss", L2, 10**5, 50_000, 11, 45, 1, True, "sdca"),
+        ("log_loss", L2, 10**5, 50_000, 11, 45, 1, False, "newton-cg"),
+        ("log_loss", NONE, 10**5, 50_000, 11, 1, 1, True, "newton-cg"),
+        ("log_loss", L1, 10**5, 50_000, 11, 1, 1, True, "proximal newton"),
+        ("hinge", L1, 10**5, 50_000, 11, 1, 1, True, "sdca"),
+        ("hinge", L2, 60_000, 784, 784, 10, 90, True, "sdca"),
+        ("hinge", L2, 60_000, 784, 784, 10, 6e6, True, "newton-cg"),
+    ],
+)
+def test_the_choice(loss, penalty, n_rows, width, entries, n_outputs, row_size, in_memory, method):
+    problem = Problem(get_loss(loss), penalty, True)
+    costs = Costs(problem, n_rows, width + 1, entries, n_outputs, entries < width, in_memory)
+    assert select(costs, lambda: (np.full(width, row_size / width / 1e-4), 1.0)).method == method
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generated_problems(family):
+    assert [str(outcome) for outcome in quick_slice(family) if not outcome.is_fine] == []
+
+
+@pytest.fixture
+def forced_sdca(monkeypatch):
+    """Tables that the exact oracle can solve are too small for SDCA to be chosen."""
+    monkeypatch.setattr(assembly, "select", lambda *_: Plan(Method.SDCA, np.array([0, 1])))
+    monkeypatch.setattr(assembly, "newton_cost", lambda costs: np.inf)
+
+
+@pytest.mark.bounds
+@pytest.mark.usefixtures("forced_sdca")
+@pytest.mark.parametrize(
+    "loss", ["hinge", "log_loss", "squared_hinge", "quantile", "poisson", "squared_error"]
+)
+@pytest.mark.parametrize("tol", [1e-3, 1e-7])
+def test_sdca_with_raw_columns_beside_sparse_ones(loss, tol):
+    X, y = one_hot_table(500, 20)
+    y = np.sign(y - np.median(y)) if get_loss(loss).targets == "sign" else np.floor(y - y.min())
+    task = Task(X, y, loss, l2=0.01, weights=np.arange(500.0) % 4)
+    model = fit(task, tol=tol)
+    assert model.solver_ == "sdca"
+    assert_optimal(task, model, tol)
+
+
+@pytest.mark.usefixtures("forced_sdca")
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_sdca_on_dense_rows(fit_intercept):
+    X, y = raw_table(300, 9, "hinge")
+    task = Task(np.float32(X / X.std(axis=0)), y, "hinge", l2=0.1, fit_intercept=fit_intercept)
+    model = fit(task)
+    assert model.solver_ == "sdca"
+    assert_optimal(task, model)
+
+
+def test_newton_takes_over_where_sdca_is_slow(monkeypatch):
+    monkeypatch.setattr(assembly, "select", lambda *_: Plan(Method.SDCA))
+    task = Task(*raw_table(loss="hinge"), "hinge")
+    model = fit(task)
+    assert model.solver_ == "newton"
+    assert_optimal(task, model)
+
+
+def test_sdca_gives_the_same_bits_on_any_number_of_threads_and_finds_nan():
+    X, labels = text_table(3000, 2000, 5)
+    one, two = (SGDClassifier(random_state=0, n_jobs=n).fit(X, labels) for n in (1, 2))
+    assert one.solver_ == "sdca"
+    assert_array_equal(one.coef_, two.coef_)
+    X.data[-1] = np.nan
+    with pytest.raises(ValueError, match=f"NaN.* column {X.indices[-1]}"):
+        one.fit(X, labels)
+
+
+def ridge_optimum(X, y):
+    """In the space of the rows, by the singular values, which keeps twice the digits."""
+    left, values, _ = np.linalg.svd(X - X.mean(axis=0), full_matrices=False)
+    centred = y - y.mean()
+    explained = (left.T @ centred) ** 2 * values**2 / (values**2 + 1e-4 * len(y))
+    return (centred @ centred - explained.sum()) / (2 * len(y))
+
+
+@pytest.mark.parametrize("n_rows", [300, 2000])
+def test_start_and_end_times_among_many_dense_columns(n_rows):
+    generator = np.random.default_rng(0)
+    X, duration = generator.normal(size=(n_rows, 1000)), generator.exponential(size=n_rows)
+    X[:, 400] = 1.7e9 + 3e7 * generator.random(n_rows)
+    X[:, 700] = X[:, 400] + 600 * duration
+    task = Task(X, 3 * duration + generator.normal(size=n_rows))
+    model = fit(task)
+    assert model.solver_ in ("newton-cg", "newton")
+    assert task.objective(model.coef_, model.intercept_) <= (1 + 1e-4) * ridge_optimum(X, task.y)
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "quantile"])
+def test_more_nearly_collinear_pairs_than_a_partial_factor_holds(loss):
+    generator, n_rows, n_sites = np.random.default_rng(0), 8000, 400
+    sites = generator.integers(n_sites, size=n_rows)
+    before, used = 1e6 * (1 + generator.random(n_rows)), generator.normal(size=n_rows)
+    readings = (sp.csr_array((v, (range(n_rows), sites))) for v in (before, before + 100 * used))
+    task = Task(sp.hstack(list(readings), "csr"), used + generator.normal(size=n_rows), loss)
+    model, witness = fit(task, max_iter=60), np.repeat([-0.01, 0.01], n_sites)
+    assert task.objective(model.coef_, model.intercept_) < task.objective(witness, 0.0)
+
+
+@pytest.mark.parametrize("outlier", [1e4, 4e9])
+def test_one_absurd_target_does_not_loosen_tol(outlier):
+    X, y = raw_table()
+    y[7] = 200
+    coef, intercept = Task(X, y, "quantile").solve()
+    y[7] = outlier
+    assert_allclose(SGDRegressor("quantile").fit(X, y).predict(X), X @ coef + intercept, atol=0.05)
+
+
+def test_tol_is_measured_against_the_gain_on_noisy_claims():
+    generator = np.random.default_rng(0)
+    X = np.c_[generator.normal(size=3000), generator.random((3000, 3)) < 0.1]
+    y = generator.poisson(np.exp(0.2 * X.sum(axis=1) - 2)) * generator.gamma(1, 3000, 3000)
+    task = Task(X, y, "tweedie")
+    gain = task.objective(np.zeros(4), np.log(y.mean())) - task.optimum
+    assert gain < task.optimum / 20
+    assert fit(task, tol=0.1).history_["objective"][-1] - task.optimum <= 0.1 * gain
+
+
+def multinomial_violation(model, X, labels, l1, l2):
+    """The largest error in the optimality conditions."""
+    slopes = (
+        softmax(model.decision_function(X), axis=1) - (labels[:, None] == model.classes_)
+    ) / len(labels)
+    gradient = slopes.T @ X + l2 * model.coef_
+    errors = np.where(
+        model.coef_ == 0, np.abs(gradient) - l1, np.abs(gradient + l1 * np.sign(model.coef_))
+    )
+    return max(errors.max(), np.abs(slopes.sum(axis=0)).max())
+
+
+@pytest.mark.parametrize("width", [40, 1500])
+@pytest.mark.parametrize(("l1", "l2"), [(0, 1e-3), (2e-3, 0), (1e-3, 1e-3)])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_multinomial_with_every_penalty(width, l1, l2, streamed):
+    X, labels = text_table(600, width, 4)
+    options = {"penalty": "elasticnet", "alpha": l1 + l2, "l1_ratio": l1 / (l1 + l2), "tol": 1e-10}
+    model = SGDClassifier("multinomial", **options, random_state=0)
+    model.fit_stream(lambda: chunks(X, labels, size=250)) if streamed else model.fit(X, labels)
+    assert multinomial_violation(model, X, labels, l1, l2) < 1e-6
+
+
+def test_multinomial_is_logistic_regression_and_for_two_classes_the_log_loss():
+    X, y = raw_table()
+    labels = np.digitize(y, [45, 50, 55])
+    exact = LogisticRegression(C=1e4 / len(y), solver="newton-cholesky", tol=1e-10)
+    model = SGDClassifier("multinomial", tol=1e-12)
+    assert_allclose(
+        model.fit(X, labels).predict_proba(X), exact.fit(X, labels).predict_proba(X), atol=1e-4
+    )
+    assert_array_equal(
+        model.fit(X, y > 50).coef_, SGDClassifier("log_loss", tol=1e-12).fit(X, y > 50).coef_
+    )
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "quantile", "poisson"])
+@pytest.mark.parametrize("layout", [np.asarray, sp.csr_array])
+def test_outputs_together_reach_their_own_optima(loss, layout):
+    X, y = raw_table(loss=loss)
+    Y = np.column_stack([np.roll(y, k) * 10.0**k for k in range(5)] + [np.full(400, 3.0)])
+    model = SGDRegressor(loss, random_state=0).fit(layout(X), Y)
+    for k in range(5):
+        task = Task(X, Y[:, k], loss)
+        assert task.objective(model.coef_[k], model.intercept_[k]) <= (1 + 1e-4) * task.optimum
+    assert_allclose(model.predict(X)[:, 5], 3, rtol=1e-6)
+
+
+@pytest.mark.parametrize("loss", ["log_loss", "multinomial"])
+def test_all_classes_share_each_read_of_a_stream(loss):
+    (X, y), reads = raw_table(2000), []
+
+    def source(n_classes):
+        reads[-1] += 1
+        return chunks(X, np.argsort(np.argsort(y)) * n_classes // 2000, size=500)
+
+    for n_classes in (2, 10):
+        reads.append(0)
+        SGDClassifier(loss).fit_stream(lambda n_classes=n_classes: source(n_classes))
+    assert reads[1] <= 2 * reads[0]
+
+
+def test_l1_with_nearly_collinear_raw_columns_beside_text():
+    X, labels = text_table(2000, 3000, 2)
+    generator = np.random.default_rng(0)
+    start, duration = 1e6 * generator.random(2000), generator.normal(size=2000)
+    X = sp.hstack([X, np.c_[start, start + 10 * duration]], "csr")
+    y = labels + duration + generator.normal(size=2000)
+    model = SGDRegressor(penalty="l1", alpha=1e-3, tol=1e-8, max_iter=30, random_state=0).fit(X, y)
+    gradient = (model.predict(X) - y) @ X / 2000
+    assert_allclose(model.coef_[-2:], [-0.1, 0.1], atol=0.01)
+    assert np.abs(gradient[:-2]).max() <= 1.001e-3
