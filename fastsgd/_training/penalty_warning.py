@@ -55,6 +55,8 @@ def warn_if_held_back(estimator: Any, source: Source, targets: Any, settings: Se
     blocks = source.transformed(targets.encode, settings.problem.loss)
     dataset = Dataset(blocks, targets.n_outputs, settings.problem.fit_intercept)
     model = np.column_stack([np.atleast_2d(estimator.coef_), estimator.intercept_])
+    if not _is_still_suspect(dataset, settings.problem, dataset.to_solver(model), n_held):
+        return
     small = np.zeros(dataset.n_features, bool)
     small[dataset.kept(np.arange(len(small)))] = dataset.column_variances < 1
     small &= _is_numeric(estimator)
@@ -101,6 +103,18 @@ def _count_if_suspect(
     is_significant = n_rows * pulls > _BEYOND_CHANCE * n_held * state["squared_slope"]
     is_large = _COLLINEARITY * pulls / curvature**2 > _HARM * squares @ variances
     return n_held if np.any(is_significant & is_large) else 0
+
+
+def _is_still_suspect(dataset: Dataset, problem: Problem, model: Array, n_held: int) -> bool:
+    """Repeat the score test with exact slopes and variances. Rare values mislead the first."""
+    (means, variances), points = dataset.exact_moments, measured(dataset, problem, model)
+    inverses = np.where(variances > 0, 1 / variances, 0.0)
+    for point in points:
+        slopes = point.gradient[:, :-1] - point.gradient[:, -1:] * means
+        pull = np.sum(slopes**2 @ inverses)
+        if dataset.n_rows * pull > _BEYOND_CHANCE * n_held * point.squared_slope:
+            return True
+    return False
 
 
 def _has_unit_rows(state: dict[str, Any]) -> bool:
