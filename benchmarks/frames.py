@@ -1,6 +1,5 @@
 """Data frames: long ones against a C-ordered array, and categorical ones against glum."""
 
-import tracemalloc
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -12,6 +11,7 @@ from sklearn.preprocessing import OneHotEncoder
 from benchmarks.support import generated, tables
 from benchmarks.support.clock import best_seconds
 from benchmarks.support.figures import Figure, Target, ratio, tracker
+from benchmarks.support.memory import peak_megabytes
 from benchmarks.support.objective import Array
 from benchmarks.support.sizes import label, rows
 from fastsgd import SGDRegressor
@@ -61,12 +61,7 @@ def track_predict_time(case: str) -> Figure:
 
 def _peak_megabytes(function: Callable[[], Any]) -> float:
     function()  # The compiler's memory is not the call's.
-    tracemalloc.start()
-    try:
-        function()
-        return tracemalloc.get_traced_memory()[1] / 1e6
-    finally:
-        tracemalloc.stop()
+    return peak_megabytes(function)
 
 
 @tracker("MB", dict.fromkeys(_LAYOUTS, Target(at_most=100)), needs=_LIBRARIES)

@@ -43,8 +43,9 @@ class SGDRegressor(RegressorMixin, BaseSGD):
     max_iter : int, default=1000
         The most epochs.
     tol : float or None, default=1e-4
-        Under "auto", the excess aimed for: objective / optimum - 1. With a
-        schedule, the relative fall of the objective that counts as progress.
+        Under "auto", the most that the objective may exceed its optimum, relative
+        to itself or to its gain over a constant model, whichever is smaller. With
+        a schedule, the relative fall of the objective that counts as progress.
         None runs ``max_iter`` epochs.
     shuffle : bool, default=True
         Whether each epoch takes the rows in a new order. Under "auto", `fit`
@@ -74,7 +75,7 @@ class SGDRegressor(RegressorMixin, BaseSGD):
     average : bool or int, default=False
         With a schedule, return the mean of the iterates, from this many rows on.
     batch_size : int, "auto" or None, default="auto"
-        Rows per update. With a schedule "auto" is 1. None is all rows.
+        Rows per update. With a schedule "auto" is 1, and None is all rows.
     optimizer : {"sgd", "momentum", "nesterov", "adagrad", "adam"}, default="sgd"
         The update rule. All but "sgd" need a schedule.
     momentum : float, default=0.9

@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
-import scipy.sparse as sp
 
 from fastsgd._compilation import Array
 from fastsgd.kernels import _products as kernels
@@ -95,17 +94,6 @@ class Design:
         kernels.row_lengths(*self.kernel_view()[:2], rows, padded(metric[:-1]), lengths)
         return lengths + metric[-1]
 
-    @cached_property
-    def by_column(self) -> Any:
-        """A transposed copy without the intercept, as the sparse kernels take it."""
-        return as_rows(sp.csc_array(self.take(np.arange(self.n_rows))[:, :-1]))
-
-    @cached_property
-    def largest_entries(self) -> Array:
-        """The largest magnitude in each column that is not empty."""
-        data, _, starts = self.by_column
-        return np.maximum.reduceat(np.append(np.abs(data), 0.0), starts[:-1].astype(np.intp))
-
     def dense_parts(self, rows: Array, columns: Array | None) -> Iterator[tuple[slice, Array]]:
         """Yield spans of ``rows``, each with a dense copy of those rows."""
         width = self.width if columns is None else len(columns)
@@ -119,6 +107,8 @@ class Design:
         for span, part in self.dense_parts(rows, chosen):
             if against_all:
                 gram += (part[:, columns].T * weights[span]) @ part
+            elif weights[span].min() == weights[span].max():
+                gram += weights[span][0] * (part.T @ part)
             else:
                 part *= np.sqrt(weights[span])[:, None]
                 gram += part.T @ part
@@ -227,7 +217,14 @@ class SparseDesign(Design):
 
     @cached_property
     def by_column(self) -> Any:
+        """A transposed copy, as the kernels take it."""
         return as_rows(self.X.tocsc())
+
+    @cached_property
+    def largest_entries(self) -> Array:
+        """The largest magnitude in each column that is not empty."""
+        data, _, starts = self.by_column
+        return np.maximum.reduceat(np.append(np.abs(data), 0.0), starts[:-1].astype(np.intp))
 
     def take(self, rows: Array, columns: Array | None = None) -> Array:
         columns = np.arange(self.width) if columns is None else columns

@@ -11,7 +11,7 @@ from fastsgd._data.table import targets_of
 from fastsgd._objective.datafit import Envelope
 from fastsgd._objective.problem import Problem
 
-_SURE_MARGIN = 40.0  # A class's probability at this margin rounds to one.
+_SURE_MARGIN = 80.0  # The log loss at this margin is below the square of the rounding error.
 _FENCE = 3.0  # A target this many interquartile ranges beyond a quartile is far out (Tukey, 1977).
 
 
@@ -22,6 +22,7 @@ class Baseline:
         self._loss, targets = problem.loss, dataset.targets
         self._mean = float(targets.mean[output])
         self._is_exact = self._loss.targets == "sign"
+        self.least_scale = float(self._is_exact)  # A classifier's loss has units of its own.
         if self._is_exact:
             self._y, self._shares = np.array([-1.0, 1.0]), (1 + np.array([-1, 1]) * self._mean) / 2
         else:
@@ -95,7 +96,7 @@ class MultinomialBaseline(Baseline):
     def __init__(self, dataset: Dataset, problem: Problem) -> None:
         shares = (1 + dataset.targets.mean) / 2
         logs = np.log(np.maximum(shares, np.exp(-_SURE_MARGIN))) * problem.fit_intercept
-        self.intercepts = logs - logs.mean()
+        self.intercepts, self.least_scale = logs - logs.mean(), 1.0
         self.typical_loss = float(np.logaddexp.reduce(logs) - shares @ logs)
         self._scales = self.typical_loss, float(shares @ (1 - shares) ** 2)
 

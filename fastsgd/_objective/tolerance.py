@@ -32,13 +32,16 @@ class Tolerance:
             scale = min(scale, max(gain, least_gain))
         return self.tol * scale
 
+    @property
+    def negligible_loss(self) -> float:
+        return EPSILON**2 * max(abs(self.constant_loss), self.baseline.least_scale)
+
     def resolution(self, point: Iterate) -> float:
         """Return the smallest change of the objective that floating point can tell."""
         moments, loss = point.moments, point.datafit.loss
         curvature = float(moments.total.max())
         margin_error = point.margin_error
-        # The second term ends the chase after an optimum of zero that no finite model attains.
-        rounding = 8 * EPSILON * abs(point.value) + EPSILON**2 * abs(self.constant_loss)
+        rounding = 8 * EPSILON * abs(point.value) + self.negligible_loss
         if loss.link == "log":  # Deviances are differences of terms of this size, unless tiny.
             rounding += 8 * EPSILON * min(curvature, 1e9 * abs(point.value))
         # On a kink a Moreau envelope's slope is small, but a rounding error meets the full one.

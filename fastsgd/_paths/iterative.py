@@ -13,8 +13,6 @@ from fastsgd._solvers.assembly import Assembly, ProblemSolver
 from fastsgd._solvers.sdca import ProxSDCA
 from fastsgd._solvers.solver import AutomaticOptions, Verdict
 
-_ABSENT = 1e-13  # A class's share of the weight that is only rounding.
-
 
 def at_alpha(problem: Problem, alpha: float) -> Problem:
     """Multiply the penalty of a problem whose alpha is one."""
@@ -49,10 +47,6 @@ class IterativePath:
 
     def _solve(self, assembly: Assembly, k: int, start: Array | None) -> Task[Array]:
         dataset, problem = assembly.dataset, self._problem
-        is_two_sided = problem.loss.targets == "sign" and assembly.costs.n_coupled == 1
-        if is_two_sided and problem.fit_intercept and abs(dataset.targets.mean[k]) > 1 - _ABSENT:
-            # With one class, every alpha would push the intercept further out.
-            return np.append(np.zeros(dataset.width - 1), assembly.baselines[k].intercepts)[None]
         # SDCA cannot use a start, nor share its sweeps. On dense rows that outweighs its speed.
         by_newton = not (dataset.sparse or problem.loss.is_piecewise)
         make = assembly.newton if by_newton else assembly.solver

@@ -93,18 +93,7 @@ class Assembly:
         datafit = smoothing.first(datafit)
         if start is None and self._subsample:
             start = yield from self._subsample_warm_start(k, datafit)
-        point = None if start is None else (yield from self._iterate(k, datafit, start))
-        tolerance = None if point is None else (yield from self._tolerance(k, None))
-        if not (
-            point
-            and tolerance
-            and point.is_finite
-            and (is_warm or point.objective <= 2 * tolerance.constant_loss)
-        ):
-            constant = np.zeros((len(baseline.intercepts), self.dataset.width))
-            constant[:, -1] = baseline.intercepts
-            point = yield from self._iterate(k, datafit, constant)
-            tolerance = yield from self._tolerance(k, point.objective)
+        point, tolerance = yield from self._first_point(k, datafit, start)
         self._check_columns(point)
         if not self._problem.penalty.is_smooth:
             steps: Any = ProximalSteps(
@@ -118,6 +107,25 @@ class Assembly:
         del point
         yield from solver.start(is_warm)
         return solver
+
+    def _first_point(
+        self, k: int, datafit: Datafit, start: Array | None
+    ) -> Task[tuple[Iterate, Tolerance]]:
+        """Begin at the start, unless the constant model is far better."""
+        if start is not None:
+            point, tolerance = (
+                (yield from self._iterate(k, datafit, start)),
+                (yield from self._tolerance(k, None)),
+            )
+            keeps_intercept = not self._problem.fit_intercept and start[:, -1].any()
+            if point.is_finite and (
+                keeps_intercept or point.objective <= 2 * tolerance.constant_loss
+            ):
+                return point, tolerance
+        constant = np.zeros((self.costs.n_coupled, self.dataset.width))
+        constant[:, -1] = self.baselines[k].intercepts
+        point = yield from self._iterate(k, datafit, constant)
+        return point, (yield from self._tolerance(k, point.objective))
 
     def _scales(self) -> tuple[Array, float]:
         """Return each column's mean square over its L2 penalty, and the loss's natural width."""

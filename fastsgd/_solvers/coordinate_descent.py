@@ -1,10 +1,11 @@
-"""Coordinate descent on the quadratic model (Yuan, Ho and Lin, 2012)."""
+"""Coordinate descent on the quadratic model of a sparse table (Yuan, Ho and Lin, 2012)."""
 
 import math
 
 import numpy as np
 
 from fastsgd._compilation import Array
+from fastsgd._data.design import SparseDesign
 from fastsgd._objective.datafit import Datafit, Multinomial
 from fastsgd._objective.objective import Iterate, Objective
 from fastsgd._objective.penalty import ColumnPenalty
@@ -54,6 +55,7 @@ class CoordinateDescent:
         self, objective: Objective, point: Iterate, snapshot: Snapshot, working: Array
     ) -> None:
         table, self._penalty, self._point = objective.dataset.table, objective.penalty, point
+        assert isinstance(table.design, SparseDesign)
         self._design, self._rows = table.design, slice(0, objective.dataset.n_rows)
         curvatures = snapshot.curvatures_of(table, self._rows)
         self._diagonal, self._forces = point.datafit.diagonal(curvatures), np.zeros_like(curvatures)
@@ -64,15 +66,15 @@ class CoordinateDescent:
         self._facts = [self._facts_of(k) for k in range(len(working))]
         self.model = point.model.copy()
 
-    def solve(self, most_sweeps: float, generator: np.random.Generator) -> bool:
-        """Move ``model`` towards the minimum. Return whether it got near."""
+    def solve(self, most_sweeps: float, generator: np.random.Generator) -> int:
+        """Move ``model`` towards the minimum. Return the number of sweeps."""
         total = 0.0
         for n_sweeps in range(1, math.ceil(most_sweeps) + 1):
             gain = sum(self._sweep(k, generator) for k in range(len(self.model)))
             total += gain
             if n_sweeps * gain <= _FORCING * total:
-                return True
-        return False
+                break
+        return n_sweeps
 
     def _sweep(self, output: int, generator: np.random.Generator) -> float:
         point, model, forces = self._point, self.model[output], self._forces[output]
@@ -141,7 +143,7 @@ class CoordinateDescent:
         return np.column_stack([slopes, *statistics, penalty.l1[columns], l2, least, coef + radius])
 
     def _trust_radius(self, datafit: Datafit, coef: Array, columns: Array) -> Array | float:
-        if datafit.loss.constant_hessian or datafit.loss.is_piecewise:
+        if datafit.loss.constant_hessian:
             return np.inf
         return np.maximum(_TRUSTED_MARGIN / self._design.largest_entries[columns], np.abs(coef))
 

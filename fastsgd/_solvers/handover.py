@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from fastsgd._compilation import Array
+from fastsgd._data.dataset import Dataset
 from fastsgd._objective.objective import Moments
+from fastsgd._solvers import tuning
 from fastsgd._solvers.assembly import Assembly, ProblemSolver
 
 
@@ -36,15 +38,20 @@ def handover(assembly: Assembly, solvers: Sequence[ProblemSolver]) -> dict[str, 
         "mean": dataset.centre + moments.means(fit_intercept)[:, :-1],
         "variance": moments.variances(fit_intercept)[:, :-1],
     }
-    if (gram := assembly.shared.gram) is not None:
-        state["covariance"] = _covariance(gram, fit_intercept)[None]
+    gram = assembly.shared.gram
+    if gram is None and dataset.in_memory and dataset.width - 1 <= tuning.HANDED_OVER_COLUMNS:
+        gram = _sampled_gram(dataset, np.flatnonzero(penalty.free))
+    if gram is not None:
+        mean = gram[-1, :-1] / (gram[-1, -1] or 1.0) if fit_intercept else np.zeros(len(gram))
+        covariance = gram[: len(mean), : len(mean)] - np.outer(mean, gram[-1, : len(mean)])
+        state |= {"mean": dataset.centre + mean[None], "covariance": covariance[None]}
     return state
 
 
-def _covariance(gram: Array, fit_intercept: bool) -> Array:
-    """Eliminate the intercept from a Gram matrix whose weights sum to one."""
-    return (
-        gram[:-1, :-1] - np.outer(gram[-1, :-1], gram[-1, :-1]) / (gram[-1, -1] or 1.0)
-        if fit_intercept
-        else gram
-    )
+def _sampled_gram(dataset: Dataset, columns: Array) -> Array:
+    """Return the second moments of evenly spaced rows, for a fit that had no Gram matrix."""
+    table, size = dataset.table, tuning.SAMPLE_ROWS_PER_COLUMN * tuning.HANDED_OVER_COLUMNS
+    rows = np.flatnonzero(table.weights) if len(table.weights) else np.arange(dataset.n_rows)
+    rows = rows[:: len(rows) // size + 1].copy()
+    weights = table.shares(rows, 1.0)
+    return table.design.gram(rows, weights / weights.sum(), columns, False)

@@ -10,7 +10,7 @@ from fastsgd._objective.datafit import Barrier, Datafit
 from fastsgd._objective.objective import Iterate, Moments, Objective
 from fastsgd._objective.requests import Snapshot
 from fastsgd._objective.scheduling import Task
-from fastsgd._objective.tolerance import EPSILON, Tolerance
+from fastsgd._objective.tolerance import Tolerance
 from fastsgd._solvers.line_search import Line, Trial, line_search
 from fastsgd._solvers.smoothing import Before, Unsmoothed
 from fastsgd._solvers.solver import Verdict
@@ -74,7 +74,8 @@ class Newton:
     def start(self, is_warm: bool) -> Task[None]:
         yield from self._find_step()
         # A given start may be worth a lower barrier: it is, while that tightens its bound.
-        while is_warm and self._smoothing.is_primal_dual and self._gap > self._allowed():
+        is_on_path = is_warm and self._smoothing.is_primal_dual and not self._is_zero
+        while is_on_path and self._gap > self._allowed():
             point, step = self.point, self._step
             lower = self._smoothing.sharper(point.snapshot, self._gap, 0.0, self._allowed())
             assert isinstance(lower, Barrier)
@@ -84,7 +85,8 @@ class Newton:
                 return
 
     def epoch(self) -> Task[None]:
-        if self._step_ends_the_fit():
+        if self._is_zero or self._step_ends_the_fit():
+            self.verdict = Verdict.CONVERGED
             return
         before, noise = Before(self.moments, self._step.decrement), self._noise()
         length, gain = yield from self._take_step(noise)
@@ -111,7 +113,7 @@ class Newton:
         otherwise                                  go on
         =========================================  =========
         """
-        if 0 <= self.objective <= EPSILON**2 * self._tolerance.constant_loss:
+        if self._is_zero:
             return Verdict.CONVERGED
         if not self._is_within_tol():
             return Verdict.STALLED if self._n_idle >= _STALLED else Verdict.GO_ON
@@ -121,6 +123,11 @@ class Newton:
             self.point, self._step, before, self._allowed()
         )
         return Verdict.CONVERGED if is_steady else Verdict.GO_ON
+
+    @property
+    def _is_zero(self) -> bool:
+        """No loss is below zero, so this also ends a chase that no finite model could."""
+        return 0 <= self.objective <= self._tolerance.negligible_loss
 
     def _is_within_tol(self) -> bool:
         return self._excess_bound() <= self._allowed()
@@ -171,7 +178,6 @@ class Newton:
         self.point = Iterate(
             snapshot, end, end, 2 * end, 0.0, np.zeros_like(step.move), point.moments
         )
-        self.verdict = Verdict.CONVERGED
         return True
 
     def _take_step(self, noise: float) -> Task[tuple[float, float]]:

@@ -23,22 +23,21 @@ from fastsgd._solvers.select import Method
 from fastsgd._solvers.steps import Step
 
 _LEAST_NEWCOMERS = 128  # Factoring fewer would save nothing beside a pass.
-_FACTORINGS_PER_STEP = 4  # that the active-set method takes, as its active set changes
 _SHORT_STEP = 0.5  # A sample that leads to shorter ones is too small.
-_MOST_TRANSPOSED = 1 << 25  # entries of a dense table; the copy then takes 400 MB
 _NEAR_OPTIMUM = 1e-3  # of the objective. A larger decrement leaves most weights undecided.
 
 
 class ProximalSteps:
-    """By an active-set method on a dense factor, or by coordinate descent while that is cheaper."""
+    """By coordinate descent until that has cost as much as a step by the active-set method."""
 
     def __init__(self, objective: Objective, costs: Costs, builder: Builder, seed: int) -> None:
         self._objective, self._costs, self._builder = objective, costs, builder
         self._descent_budget = tuning.GROWTH * costs.first_budget
         self._generator = np.random.default_rng(seed)
-        can_transpose = costs.sparse or costs.n_rows * costs.width <= _MOST_TRANSPOSED
-        self._can_descend = costs.in_memory and can_transpose and objective.penalty.covers_all
-        self._n_undecided, self._last_decrement, self._descent_has_failed = 0, math.inf, False
+        # On dense columns or under a barrier it crawls, and leaves far too many non-zero weights.
+        is_easy = costs.sparse and not costs.problem.loss.is_piecewise
+        self._can_descend = is_easy and costs.in_memory and objective.penalty.covers_all
+        self._n_undecided, self._last_decrement, self._descent_spent = 0, math.inf, 0.0
 
     def find(
         self, point: Iterate, small_enough: Callable[[float], float], last_length: float
@@ -52,8 +51,8 @@ class ProximalSteps:
         slack = self._slack(point)
         support = int(np.count_nonzero(point.model))
         size = support + max(support, _LEAST_NEWCOMERS, self._n_undecided)
-        is_cheaper = self._descent_budget < _FACTORINGS_PER_STEP * costs.cholesky(size)
-        if self._can_descend and (is_cheaper or not self._descent_has_failed):
+        affordable = max(self._descent_budget, tuning.FACTORINGS_PER_STEP * costs.cholesky(size))
+        if self._can_descend and self._descent_spent < affordable:
             return self._by_coordinate_descent(point, snapshot, slack < 0, small_enough(0.0))
         if size > tuning.MOST_FACTORED:
             size, slack = tuning.MOST_FACTORED, self._in_turns(point, slack)
@@ -96,9 +95,9 @@ class ProximalSteps:
                 np.zeros_like(point.model), gap, gap, Method.PROXIMAL_NEWTON, is_proved=True
             )
         descent = CoordinateDescent(self._objective, point, snapshot, working)
-        if not descent.solve(self._descent_budget / self._costs.one_pass, self._generator):
-            self._descent_budget *= tuning.GROWTH
-            self._descent_has_failed = True
+        budget = max(self._descent_budget, self._descent_spent)
+        n_sweeps = descent.solve(budget / self._costs.one_pass, self._generator)
+        self._descent_spent += (n_sweeps + tuning.STEP_PASSES) * self._costs.one_pass
         move = descent.model - point.model
         decrement = max(self._objective.penalty.linear_gain(point.model, point.gradient, move), 0.0)
         return Step(move, decrement, gap, Method.PROXIMAL_NEWTON)

@@ -34,6 +34,7 @@ _SKIPPED_SHARE = 0.1  # of the gap that an epoch aims for
 _SECOND_CHANCE = 0.5  # that a row which looks settled is visited in the next sweep too
 _MOST_PASSES_PER_EPOCH = 4
 _SWEEP_ENTRIES = 20_000  # The Python around a sweep takes as long as visiting so many.
+_WEAKEST_LEVEL = 6  # Beyond it the head is most of a row, and moving its centre can overshoot.
 _LAGGING = 3.0  # by this factor, one gap holds the other back; an epoch should cut both by as much
 
 
@@ -90,6 +91,8 @@ class ProxSDCA:
         yield Job(self._sweeps)
         check = _Check(self._metric, self._datafit, self._duals, self.model)
         loss, self.curvature, self._gap = (yield check).totals.tolist()
+        if self._datafit.loss.has_kinks and loss > 0:  # A kink has none, so the slopes stand in.
+            self.curvature = self.squared_slope / loss
         self._passes_left -= 1
         self.objective = loss + self._objective.penalty.value(check.vectors)
         allowed, proximal_gap = self._allowed(), self._proximal_gap()
@@ -157,7 +160,7 @@ class ProxSDCA:
         """A weaker proximal term speeds up the centres and slows the rows. Keep them even."""
         is_slow = proximal_gap + row_gap > self._last_gap / _LAGGING
         self._last_gap = proximal_gap + row_gap
-        if is_slow and proximal_gap > _LAGGING * row_gap:
+        if is_slow and self._level < _WEAKEST_LEVEL and proximal_gap > _LAGGING * row_gap:
             self._change_level(self._level + 1)
         elif is_slow and self._level and row_gap > _LAGGING * proximal_gap:
             self._change_level(self._level - 1)

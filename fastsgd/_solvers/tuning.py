@@ -22,6 +22,7 @@ FURTHER_OUTPUT = 0.25  # what each further output adds to a pass, as a share of 
 QUADRATIC_PASSES, SMOOTH_PASSES, BARRIER_PASSES = 20, 12, 60
 PARTIAL_SHARE = 1 / 3  # of that goes to a partial factor, which only shortens them.
 STEP_PASSES = 5  # that a Newton step takes besides: gradient, moments, margins and line search
+FACTORINGS_PER_STEP = 4  # that the active-set method takes under L1, as its active set changes
 SMOOTH_STEPS, BARRIER_STEPS = 8, 25  # Newton steps in a typical fit
 GROWTH = (
     4  # of a budget or a sample that has failed; the failures then cost a third of the last try
@@ -39,8 +40,8 @@ SAMPLE_MISMATCH, LENT_MISMATCH = 2.0, 1.5
 
 # SDCA takes this many passes, plus so many times its condition, mean(|x|^2) * curvature / (l2 * n).
 SDCA_PASSES, SDCA_PASSES_PER_CONDITION = 10, 2
-SDCA_LASSO_PASSES = 300
-SDCA_ROUNDS = 8
+SDCA_LASSO_PASSES = 300  # under L1, where it solves a series of proximal problems
+SDCA_ROUNDS = 16  # of Python in each of its passes, since settled rows make sweeps short and many
 MOST_DOMINANT_COLUMNS = 32  # that SDCA whitens; each is as costly as one more non-zero in every row
 
 

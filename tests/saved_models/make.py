@@ -51,6 +51,8 @@ def examples():
     targets = np.column_stack([y, 1e3 * labels])
     model = SGDRegressor("absolute_error", random_state=0).partial_fit(X[:50], targets[:50])
     yield "several_outputs_wide", model, X[50:].toarray(), targets[50:]
+    model = SGDClassifier("multinomial", random_state=0).fit(X[:50], labels[:50])
+    yield "multinomial_fit_wide", model, X[50:].toarray(), labels[50:]
     X, y = raw_table(12, 301)
     model = SGDRegressor(random_state=0).partial_fit(X[:8], y[:8])
     yield "mid_stream_dense_wide", model, X[8:], y[8:]

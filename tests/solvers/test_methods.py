@@ -13,7 +13,7 @@ from benchmarks.robustness import FAMILIES, quick_slice
 from fastsgd import SGDClassifier, SGDRegressor
 from fastsgd._objective.penalty import Penalty
 from fastsgd._objective.problem import Problem
-from fastsgd._solvers import assembly
+from fastsgd._solvers import assembly, sdca
 from fastsgd._solvers.costs import Costs
 from fastsgd._solvers.select import Method, Plan, select
 from fastsgd.losses import get_loss
@@ -234,3 +234,29 @@ def test_l1_with_nearly_collinear_raw_columns_beside_text():
     gradient = (model.predict(X) - y) @ X / 2000
     assert_allclose(model.coef_[-2:], [-0.1, 0.1], atol=0.01)
     assert np.abs(gradient[:-2]).max() <= 1.001e-3
+
+
+@pytest.mark.usefixtures("forced_sdca")
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_sdca_does_not_take_a_negative_gap_for_convergence(monkeypatch):
+    monkeypatch.setattr(sdca, "dual_gaps", lambda *given: given[-1].fill(-1e9) or (1e40, 1.0))
+    assert not fit(Task(*one_hot_table(500, 20), l2=0.01), max_iter=2).converged_
+
+
+def test_an_absurd_warm_start_is_set_aside():
+    task = Task(*raw_table(loss="poisson"), "poisson")
+    model = SGDRegressor("poisson").fit(task.X, task.y, np.zeros(6), intercept_init=100)
+    assert model.n_iter_ < 10
+    assert_optimal(task, model)
+
+
+@pytest.mark.parametrize("loss", ["hinge", "log_loss", "multinomial"])
+def test_a_class_without_weight_is_never_predicted(loss):
+    X, y = raw_table()
+    labels, model = (
+        np.digitize(y, [45, 55]),
+        SGDClassifier(loss, class_weight={0: 0}, warm_start=True),
+    )
+    for _ in range(2):
+        assert set(model.fit(X, labels).predict(X)) == {1, 2}
+    assert abs(model.intercept_[0]) < 1e3

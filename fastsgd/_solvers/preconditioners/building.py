@@ -112,11 +112,10 @@ class Builder:
         """Return the factor of H among some coordinates of the flattened model, in order."""
         penalty, (n_outputs, width) = self._objective.penalty, snapshot.model.shape
         (gram,), exact = yield from self._grams(snapshot, moments, coordinates[None])
-        if (
-            n_outputs == 1
-            and len(coordinates) == penalty.free.sum()
-            and width - 1 <= tuning.HANDED_OVER_COLUMNS
-        ):
+        is_whole = n_outputs == 1 and len(coordinates) == penalty.free.sum()
+        # Late in a fit with kinks, a few rows hold all the curvature.
+        is_typical = self._shared.gram is None or not snapshot.datafit.loss.is_piecewise
+        if is_whole and is_typical and width - 1 <= tuning.HANDED_OVER_COLUMNS:
             self._shared.gram = gram / moments.total
         gauge = self._gauge(moments, coordinates) if n_outputs > 1 else None
         root = yield from self._root(snapshot, moments, coordinates, gram, gauge)

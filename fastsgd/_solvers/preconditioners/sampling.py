@@ -63,6 +63,8 @@ class Sampling:
         """Return places in ``rows``, and what their weights must be multiplied by."""
         places = np.flatnonzero(weights)
         boosts = np.ones(len(places))
+        if self.size == np.inf:
+            return places, boosts
         size = self.size * max(share, weights.sum() / (second[-1] or 1.0))
         if not self.measures_all and len(places) > 2 * _CANDIDATES * size:
             kept, boosts = _drawn(weights[places], _CANDIDATES * size, generator)
