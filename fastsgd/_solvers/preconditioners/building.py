@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from fastsgd._compilation import Array
+from fastsgd._data.dataset import SMALLEST
 from fastsgd._objective.objective import Iterate, Moments, Objective
 from fastsgd._objective.requests import Snapshot
 from fastsgd._objective.scheduling import Task
@@ -138,7 +139,8 @@ class Builder:
         fit_intercept, blocks = bool(penalty.free[-1]), list[Preconditioner]()
         is_full, exact = n_columns >= width, True
         n_columns = min(n_columns, int(penalty.free.sum()))
-        sizes = moments.variances(fit_intercept) / (penalty.l2 + penalty.l2.max() * 1e-9 + 1e-150)
+        # The head goes to the columns that the penalty holds least; with none, to the largest.
+        sizes = moments.variances(fit_intercept) / np.maximum(penalty.l2, SMALLEST)
         sizes[:, -1] = np.inf if fit_intercept else -1.0
         heads = np.sort(np.argpartition(-sizes, n_columns - 1)[:, :n_columns])
         if is_full:
