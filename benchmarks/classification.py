@@ -10,17 +10,19 @@ from sklearn import linear_model, svm
 
 from benchmarks.support import corpora
 from benchmarks.support.classifiers import (
-    ALPHA,
     EXCESS,
     ONE_CLASS,
-    excess_of,
-    objective,
+    all_classes,
+    one_class,
     table,
     time_to_excess,
 )
 from benchmarks.support.clock import best_seconds, timed
 from benchmarks.support.figures import Figure, Target, ratio, skipped, tracker
+from benchmarks.support.fitting import estimator_for, model_of
 from benchmarks.support.memory import peak_megabytes
+from benchmarks.support.objective import Problem
+from benchmarks.support.optimum import excess
 from fastsgd import SGDClassifier
 
 _LOSSES = "hinge", "log_loss"
@@ -45,11 +47,12 @@ def _cases(tables: tuple[str, ...], target: Target) -> dict[str, Target]:
     return {f"{name}, {loss}": target for name in tables for loss in _LOSSES}
 
 
-def _judged(figure: Figure, model: Any, excess: float) -> Figure:
-    """A wrong answer is never fast."""
-    is_right = model.converged_ and excess <= EXCESS
-    note = f"{figure.note}; {model.solver_}, excess {excess:.0e}"
-    return Figure(figure * is_right, note, figure.is_lower_bound)
+def _judged(figure: Figure, model: Any, problem: Problem) -> Figure:
+    """A wrong answer is never fast. Of many classes, the problem's is the one that is checked."""
+    found = model_of(model)
+    reached = excess(problem, found if found.ndim == 1 else found[:, ONE_CLASS])
+    note = f"{figure.note}; {model.solver_}, excess {reached:.0e}"
+    return Figure(figure * (model.converged_ and reached <= EXCESS), note, figure.is_lower_bound)
 
 
 def _warmed_up(model: Any, X: Any, y: Any) -> Callable[[], Any]:
@@ -62,11 +65,10 @@ def _warmed_up(model: Any, X: Any, y: Any) -> Callable[[], Any]:
 @_on_real_data
 def track_two_classes(case: str) -> Figure:
     """One class of the glosses: the time of scikit-learn's `SGDClassifier` / ours"""
-    name, loss = case.split(", ")
-    (X, y), ours = table(name), SGDClassifier(loss, random_state=0)
-    y, theirs = y == ONE_CLASS, linear_model.SGDClassifier(loss, random_state=0)
-    figure = ratio(*best_seconds(partial(theirs.fit, X, y), partial(ours.fit, X, y)))
-    return _judged(figure, ours, excess_of(X, y, loss)(ours.coef_, ours.intercept_))
+    problem = one_class(*case.split(", "))
+    models = linear_model.SGDClassifier(problem.loss, random_state=0), estimator_for(problem)
+    figure = ratio(*best_seconds(*(partial(model.fit, problem.X, problem.y) for model in models)))
+    return _judged(figure, models[1], problem)
 
 
 @tracker("ratio", _cases(_MANY_CLASSES, Target(2)))
@@ -77,8 +79,7 @@ def track_all_classes(case: str) -> Figure:
     (X, y), ours = table(name), SGDClassifier(loss, random_state=0)
     seconds, _ = timed(_warmed_up(ours, X, y))
     figure = ratio(timed(linear_model.SGDClassifier(loss, random_state=0).fit, X, y)[0], seconds)
-    excess = excess_of(X, y == ours.classes_[ONE_CLASS], loss)
-    return _judged(figure, ours, excess(ours.coef_[ONE_CLASS], ours.intercept_[ONE_CLASS]))
+    return _judged(figure, ours, one_class(name, loss))
 
 
 @tracker("ratio", _cases(_MANY_CLASSES, Target(at_most=1)))
@@ -93,8 +94,8 @@ def track_class_memory(case: str) -> Figure:
     return Figure(many / allowed, f"{many:.0f} MB / {allowed:.0f} MB")
 
 
-def _svms(peer: str, n_rows: int) -> Iterator[Any]:
-    strength = 1 / (ALPHA * n_rows)
+def _svms(peer: str, problem: Problem) -> Iterator[Any]:
+    strength = 1 / (problem.alpha * len(problem.y))
     for tol in _TOLERANCES:
         options = {"C": strength, "tol": tol, "max_iter": 10**5, "intercept_scaling": 2.0}
         if peer == "liblinear":
@@ -114,26 +115,24 @@ _SVM_CASES = [f"{name}, {peer}" for name in _SVM_TABLES for peer in ("liblinear"
 def track_hinge(case: str) -> Figure:
     """Hinge loss on one class, to the same excess: an exact solver's time / ours"""
     name, peer = case.split(", ")
-    X, y = table(name)
-    y, ours = y == ONE_CLASS, SGDClassifier(random_state=0)
-    (seconds,), excess = best_seconds(partial(ours.fit, X, y), repeats=2), excess_of(X, y, "hinge")
-    peer_seconds, reached = time_to_excess(_svms(peer, len(y)), X, y, excess, _CAP * seconds)
+    problem = one_class(name, "hinge")
+    ours = estimator_for(problem)
+    (seconds,) = best_seconds(partial(ours.fit, problem.X, problem.y), repeats=2)
+    peer_seconds, reached = time_to_excess(_svms(peer, problem), problem, _CAP * seconds)
     figure = Figure(peer_seconds / seconds, ratio(peer_seconds, seconds).note, not reached)
-    return _judged(figure, ours, excess(ours.coef_, ours.intercept_))
+    return _judged(figure, ours, problem)
 
 
 @tracker("ratio", {"fashion / 255": Target(5), "tfidf": Target(2)})
 @_on_real_data
 def track_multinomial(case: str) -> Figure:
     """Multinomial loss: the time of `LogisticRegression` / ours, to an objective no worse"""
-    (X, y), ours = table(case), SGDClassifier("multinomial", random_state=0)
-    y, theirs = (
-        np.unique(y, return_inverse=True)[1],
-        linear_model.LogisticRegression(C=1 / (ALPHA * len(y)), max_iter=1000),
-    )
+    problem = all_classes(case)
+    X, y, ours = problem.X, problem.y, estimator_for(problem)
+    theirs = linear_model.LogisticRegression(C=1 / (problem.alpha * len(y)), max_iter=1000)
     seconds, _ = timed(_warmed_up(ours, X, y))
     figure = ratio(timed(theirs.fit, X, y)[0], seconds)
-    mine, peers = (objective(X, y, "multinomial", m.coef_, m.intercept_) for m in (ours, theirs))
+    mine, peers = (problem.objective(model_of(model)) for model in (ours, theirs))
     return Figure(
         figure * (ours.converged_ and mine <= peers),
         f"{figure.note}; objective {mine:.6f} against {peers:.6f}",
@@ -146,9 +145,10 @@ def track_l1(case: str) -> Figure:
     """L1 log loss on the glosses, to the same excess: the better of liblinear and skglm / ours"""
     from skglm import SparseLogisticRegression
 
-    (X, y), l1 = table("tfidf"), _L1_STRENGTHS[case]
-    y, ours = y == ONE_CLASS, SGDClassifier("log_loss", penalty="l1", alpha=l1, random_state=0)
-    (seconds,), excess = best_seconds(partial(ours.fit, X, y)), excess_of(X, y, "log_loss", l1)
+    l1 = _L1_STRENGTHS[case]
+    problem = one_class("tfidf", "log_loss", penalty="l1", alpha=l1)
+    X, y, ours = problem.X, problem.y, estimator_for(problem)
+    (seconds,) = best_seconds(partial(ours.fit, X, y))
     options = {
         "l1_ratio": 1,
         "solver": "liblinear",
@@ -166,15 +166,11 @@ def track_l1(case: str) -> Figure:
         ),
     }
     times = {
-        name: time_to_excess(models, X, y, excess, _CAP * seconds) for name, models in peers.items()
+        name: time_to_excess(models, problem, _CAP * seconds) for name, models in peers.items()
     }
     best = min(times, key=lambda name: (not times[name][1], times[name][0]))
     note = f"{ratio(times[best][0], seconds).note}, {best}; {np.count_nonzero(ours.coef_)} weights"
-    return _judged(
-        Figure(times[best][0] / seconds, note, not times[best][1]),
-        ours,
-        excess(ours.coef_, ours.intercept_),
-    )
+    return _judged(Figure(times[best][0] / seconds, note, not times[best][1]), ours, problem)
 
 
 @tracker(

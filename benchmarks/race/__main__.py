@@ -1,6 +1,7 @@
 """Race fastsgd against other libraries, to the same excess of the same objective.
 
-Install the peers with: pip install ".[peers]". The race forks, so it needs Linux or macOS.
+Install the peers with: pip install ".[peers]". Text and images come from the Debian packages
+wordnet-base and dataset-fashion-mnist. The race forks, so it needs Linux or macOS.
 """
 
 import argparse
@@ -13,24 +14,28 @@ from benchmarks.race.entrants import ENTRANTS
 from benchmarks.race.heats import run_fastsgd, run_peer
 from benchmarks.support.courses import COURSES, load
 from benchmarks.support.figures import duration
-from benchmarks.support.sizes import is_quick, label, use_quick_sizes
+from benchmarks.support.sizes import label, use_quick_sizes
 
-_CAP_RATIO, _SHORTEST_CAP, _LONGEST_CAP = 15, 3.0, 12.0
+_FAVOURITE_CAP = 300.0  # Seconds; only so that a race ends.
+# The others get twice the best peer's time, so none that would have beaten it is cut off.
+_CAP_RATIO, _SHORTEST_CAP = 2, 3.0
+_CURVE_TOLS = 1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6
 
 
-def _race(course: str, peers: list[str], threads: int, cap: float | None) -> output.Standing:
-    problem, target = load(course), COURSES[course].excess
-    ours = run_fastsgd(problem, target, threads)
-    if cap is None:
-        cap = min(max(_CAP_RATIO * ours.seconds, _SHORTEST_CAP), _LONGEST_CAP)
-        cap /= 5 if is_quick() else 1
-    results = {output.OURS: ours}
-    for entrant in (ENTRANTS[peer] for peer in peers):
-        if entrant.enters(problem):
-            result = results[entrant.name] = run_peer(entrant, problem, target, cap, threads)
-            said = f"skipped: {result.note}" if math.isnan(result.seconds) else "done"
-            print(f"{course}, cap {duration(cap)}: {entrant.name} {said}", file=sys.stderr)
-    return output.Standing(f"{COURSES[course].title}, {label(*problem.X.shape)}", target, results)
+def _race(name: str, peers: list[str], threads: int, cap: float | None) -> output.Standing:
+    course, problem = COURSES[name], load(name)
+    other_tols = [tol for tol in _CURVE_TOLS if tol != course.excess]
+    results = {output.OURS: run_fastsgd(problem, course.excess, threads, other_tols)}
+    best = math.inf
+    for peer in sorted(peers, key=lambda peer: peer != course.favourite):
+        if not (entrant := ENTRANTS[peer]).enters(problem):
+            continue
+        allowed = cap or min(max(_CAP_RATIO * best, _SHORTEST_CAP), _FAVOURITE_CAP)
+        result = results[entrant.name] = run_peer(entrant, problem, course.excess, allowed, threads)
+        best = min(best, result.seconds) if result.reached else best
+        said = f"skipped: {result.note}" if math.isnan(result.seconds) else "done"
+        print(f"{name}, cap {duration(allowed)}: {entrant.name} {said}", file=sys.stderr)
+    return output.Standing(f"{course.title}, {label(*problem.X.shape)}", course.excess, results)
 
 
 def main() -> None:
@@ -41,8 +46,8 @@ def main() -> None:
     parser.add_argument(
         "--cap",
         type=float,
-        help=f"seconds allowed for one run of a peer (default: {_CAP_RATIO} times fastsgd's, "
-        f"but from {_SHORTEST_CAP:g} to {_LONGEST_CAP:g})",
+        help=f"seconds allowed for one run of a peer (default: {_CAP_RATIO} times the best "
+        f"peer's, but at least {_SHORTEST_CAP:g})",
     )
     parser.add_argument("--quick", action="store_true", help="a twentieth of the rows")
     parser.add_argument(
@@ -57,7 +62,11 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     standings = []
     for course in arguments.problems:
-        standings.append(_race(course, arguments.peers, arguments.threads, arguments.cap))
+        try:
+            standings.append(_race(course, arguments.peers, arguments.threads, arguments.cap))
+        except FileNotFoundError as error:
+            print(f"{course} skipped: {error}. See --help for the data.", file=sys.stderr)
+            continue
         print(output.table(standings[-1]), flush=True)
     (folder / "race.md").write_text("\n".join(map(output.table, standings)), encoding="utf-8")
     output.plot(standings, folder / "race.png")

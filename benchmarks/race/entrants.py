@@ -1,169 +1,126 @@
-"""Who races, and with which settings. Each is given the problem's own objective where it can be."""
+"""Who races on which problems, and with which settings."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-from sklearn import linear_model, svm
+from benchmarks.race import peers, vowpal_wabbit
+from benchmarks.support.objective import Problem
 
-from benchmarks.race import vowpal_wabbit
-from benchmarks.support import baseline
-from benchmarks.support.fitting import model_of
-from benchmarks.support.objective import LOSSES, Array, Problem
-
-# Trains from scratch for a number of epochs or iterations. It returns the model, or a
-# function that does if reading the model out is slow and no part of training.
-Fit = Callable[[int], Array | Callable[[], Array]]
-
-_NEVER = 1e-15  # A tolerance that leaves the stopping to the number of iterations.
 _LIBLINEAR_ENTRIES = 10**8  # It copies X at 16 bytes an entry.
+_HESSIAN_WIDTH = 10**4  # Beyond it, one factorisation outlasts any race.
 
 
 @dataclass(frozen=True)
 class Entrant:
     name: str
     module: str
-    prepare: Callable[..., Fit]  # From the problem, the threads and a setting. It is not timed.
+    prepare: Callable[..., peers.Fit]  # From the problem, the threads and a setting.
+    kinds: tuple[str, ...] = ("squared_error", "log_loss")  # Losses, "l1" or "stream".
     settings: tuple[dict[str, Any], ...] = ({},)  # The best one counts; the others cost nothing.
     stochastic: bool = True
     scaled: bool = True
-    losses: tuple[str, ...] = ("squared_error", "log_loss")
+    stops_itself: bool = False
     suits: Callable[[Problem], bool] = lambda problem: True
 
     def enters(self, problem: Problem) -> bool:
-        return problem.loss in self.losses and self.suits(problem)
-
-
-def _trainer(problem: Problem, kind: Any, **options: Any) -> Fit:
-    return lambda effort: model_of(kind(max_iter=effort, **options).fit(problem.X, problem.y))
-
-
-def _total_alpha(problem: Problem) -> float:
-    """Return the penalty for libraries that sum the loss instead of averaging it."""
-    return problem.alpha * len(problem.y)
-
-
-def _gradient_descent(problem: Problem, threads: int) -> Fit:
-    return partial(baseline.descend, problem, baseline.best_step(problem, 1e-4))
-
-
-def _sgd(problem: Problem, threads: int, step: float) -> Fit:
-    """Averaged, with a constant rate in units of the rows' size. The default rate can diverge."""
-    X, n_rows = problem.X, len(problem.y)
-    entries = X.data if problem.is_sparse else X.ravel()
-    curvature = LOSSES[problem.loss].curvature(problem.y[:1], np.zeros(1))[0]
-    rate = step / (curvature * (entries @ entries / n_rows + 1))
-    kind = linear_model.SGDClassifier if problem.loss == "log_loss" else linear_model.SGDRegressor
-    options = {"loss": problem.loss, "alpha": problem.alpha, "tol": None, "random_state": 0}
-    options |= {"learning_rate": "constant", "eta0": rate}
-    # The average leaves out the first half of the run, which is far from the optimum.
-    return lambda epochs: _trainer(problem, kind, average=epochs * n_rows // 2, **options)(epochs)
-
-
-def _ridge(problem: Problem, threads: int) -> Fit:
-    """Cholesky on dense X, conjugate gradients on sparse X."""
-    return _trainer(problem, linear_model.Ridge, alpha=_total_alpha(problem), tol=_NEVER)
-
-
-def _logistic(problem: Problem, solver: str, **options: Any) -> Fit:
-    options |= {"C": 1 / _total_alpha(problem), "solver": solver, "tol": _NEVER, "random_state": 0}
-    return _trainer(problem, linear_model.LogisticRegression, **options)
-
-
-def _lbfgs(problem: Problem, threads: int) -> Fit:
-    if problem.loss == "log_loss":
-        return _logistic(problem, "lbfgs")
-    power = int(problem.loss == "poisson")
-    kind = linear_model.TweedieRegressor
-    return _trainer(problem, kind, power=power, alpha=problem.alpha, tol=_NEVER)
-
-
-def _saga(problem: Problem, threads: int) -> Fit:
-    if problem.loss == "log_loss":
-        return _logistic(problem, "saga")
-    # It refuses an intercept on sparse X. The scaler has centred y, and one-hot rows span one.
-    options = {"solver": "saga", "fit_intercept": not problem.is_sparse, "random_state": 0}
-    return _trainer(problem, linear_model.Ridge, alpha=_total_alpha(problem), tol=_NEVER, **options)
-
-
-def _liblinear(problem: Problem, threads: int, dual: bool) -> Fit:
-    if problem.loss == "log_loss":
-        return _logistic(problem, "liblinear", dual=dual)
-    options = {"loss": "squared_epsilon_insensitive", "dual": dual, "random_state": 0}
-    return _trainer(problem, svm.LinearSVR, C=0.5 / _total_alpha(problem), tol=_NEVER, **options)
-
-
-def _cyanure(problem: Problem, threads: int, solver: str) -> Fit:
-    from cyanure.estimators import LogisticRegression, Regression
-
-    kind = LogisticRegression if problem.loss == "log_loss" else Regression
-    options = {"solver": solver, "n_threads": threads, "verbose": False, "safe": False}
-    return _trainer(problem, kind, lambda_1=problem.alpha, tol=_NEVER, **options)
-
-
-def _snap_ml(problem: Problem, threads: int, dual: bool) -> Fit:
-    from snapml import LinearRegression, LogisticRegression
-
-    kind = LogisticRegression if problem.loss == "log_loss" else LinearRegression
-    options = {"dual": dual, "n_jobs": threads, "fit_intercept": True, "random_state": 0}
-    return _trainer(problem, kind, regularizer=_total_alpha(problem), tol=_NEVER, **options)
-
-
-def _glum(problem: Problem, threads: int) -> Fit:
-    from glum import GeneralizedLinearRegressor
-
-    family = "poisson" if problem.loss == "poisson" else "normal"
-    options = {"family": family, "alpha": problem.alpha, "l1_ratio": 0, "gradient_tol": 1e-8}
-    return _trainer(problem, GeneralizedLinearRegressor, **options)
+        kind = "l1" if problem.penalty == "l1" else problem.loss
+        return ("stream" if problem.chunk_rows else kind) in self.kinds and self.suits(problem)
 
 
 def _either(option: str, *values: Any) -> tuple[dict[str, Any], ...]:
     return tuple({option: value} for value in values)
 
 
-_ALL = tuple(LOSSES)
-_EXACT: dict[str, Any] = {"stochastic": False, "scaled": False}
+def _is_dense(problem: Problem) -> bool:
+    return not problem.is_sparse
+
+
+def _is_narrow(problem: Problem) -> bool:
+    return problem.X.shape[1] <= _HESSIAN_WIDTH
+
+
+def _fits_liblinear(problem: Problem) -> bool:
+    return problem.X.size <= _LIBLINEAR_ENTRIES
+
+
+_SQUARED = ("squared_error",)
+_USUAL = *_SQUARED, "log_loss"
+_SMOOTH = *_USUAL, "poisson"
+_SGD = *_USUAL, "hinge", "l1", "stream"
+_RAW: dict[str, Any] = {"stochastic": False, "scaled": False}
+
 ENTRANTS = {
-    "gd": Entrant("Gradient descent", "numpy", _gradient_descent, losses=_ALL, **_EXACT),
-    "sgd": Entrant("scikit-learn SGD", "sklearn", _sgd, _either("step", 0.25, 0.03)),
-    "ridge": Entrant(
-        "scikit-learn Ridge",
+    "gd": Entrant("Gradient descent", "numpy", peers.gradient_descent, _SMOOTH, **_RAW),
+    "sgd": Entrant(
+        "scikit-learn SGD, tuned",
         "sklearn",
-        _ridge,
-        losses=("squared_error",),
-        suits=lambda problem: not problem.is_sparse,
-        **_EXACT,
+        peers.tuned_sgd,
+        _SGD,
+        _either("step", 0.25, 0.03, None),
+    ),
+    "normal-equations": Entrant(
+        "NumPy normal equations", "scipy", peers.normal_equations, _SQUARED, suits=_is_dense, **_RAW
+    ),
+    "sgd-defaults": Entrant(
+        "scikit-learn SGD, defaults", "sklearn", peers.default_sgd, _SGD, stops_itself=True, **_RAW
+    ),
+    "lbfgs": Entrant(
+        "scikit-learn L-BFGS",
+        "sklearn",
+        partial(peers.glm, solver="lbfgs"),
+        (*_SMOOTH, "multinomial"),
+        stochastic=False,
+    ),
+    "newton-cholesky": Entrant(
+        "scikit-learn newton-cholesky",
+        "sklearn",
+        partial(peers.glm, solver="newton-cholesky"),
+        (*_SMOOTH, "multinomial"),
+        suits=_is_narrow,
+        **_RAW,
+    ),
+    "saga": Entrant("scikit-learn SAGA", "sklearn", peers.saga, (*_USUAL, "l1", "multinomial")),
+    "ridge": Entrant(
+        "scikit-learn Ridge", "sklearn", peers.ridge, _SQUARED, suits=_is_dense, **_RAW
+    ),
+    "liblinear-dual": Entrant(
+        "liblinear, dual",
+        "sklearn",
+        partial(peers.liblinear, dual=True),
+        (*_USUAL, "hinge"),
+        suits=_fits_liblinear,
+    ),
+    "liblinear-primal": Entrant(
+        "liblinear, primal",
+        "sklearn",
+        partial(peers.liblinear, dual=False),
+        (*_USUAL, "l1"),
+        stochastic=False,
+        suits=_fits_liblinear,
     ),
     "ridge-cg": Entrant(
         "scikit-learn Ridge (CG)",
         "sklearn",
-        _ridge,
+        peers.ridge,
+        _SQUARED,
         stochastic=False,
-        losses=("squared_error",),
         suits=lambda problem: problem.is_sparse,
     ),
-    "lbfgs": Entrant("scikit-learn L-BFGS", "sklearn", _lbfgs, stochastic=False, losses=_ALL),
-    "saga": Entrant("scikit-learn SAGA", "sklearn", _saga),
-    **{
-        f"liblinear-{form}": Entrant(
-            f"liblinear, {form}",
-            "sklearn",
-            partial(_liblinear, dual=form == "dual"),
-            stochastic=form == "dual",
-            suits=lambda problem: problem.X.size <= _LIBLINEAR_ENTRIES,
-        )
-        for form in ("primal", "dual")
-    },
-    "cyanure": Entrant("cyanure", "cyanure", _cyanure, _either("solver", "auto", "svrg")),
-    "snapml": Entrant("Snap ML", "snapml", _snap_ml, _either("dual", True, False)),
-    "glum": Entrant(
-        "glum",
-        "glum",
-        _glum,
-        losses=("squared_error", "poisson"),  # The log-loss problem is too wide for its Hessian.
-        **_EXACT,
+    "rehline": Entrant(
+        "ReHLine",
+        "rehline",
+        peers.rehline,
+        ("hinge", "quantile"),
+        _either("intercept_scaling", 3.0, 10.0),
     ),
-    "vw": Entrant("Vowpal Wabbit", "vowpalwabbit", vowpal_wabbit.prepare, losses=_ALL),
+    "skglm": Entrant("skglm", "skglm", peers.skglm, ("l1",), stochastic=False),
+    "cyanure": Entrant(
+        "cyanure", "cyanure", peers.cyanure, (*_USUAL, "l1"), _either("solver", "auto", "svrg")
+    ),
+    "snapml": Entrant("Snap ML", "snapml", peers.snap_ml, _USUAL, _either("dual", True, False)),
+    "glum": Entrant("glum", "glum", peers.glum, (*_SQUARED, "poisson"), **_RAW),
+    "vw": Entrant("Vowpal Wabbit", "vowpalwabbit", vowpal_wabbit.prepare, _SMOOTH),
+    "online": Entrant("fastsgd partial_fit", "fastsgd", peers.online_fastsgd, ("stream",), **_RAW),
 }

@@ -11,7 +11,7 @@ import signal
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -21,7 +21,8 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.race.entrants import Entrant
 from benchmarks.race.scaling import Scaled
-from benchmarks.support.clock import best_seconds, timed
+from benchmarks.support.clock import timed
+from benchmarks.support.figures import duration
 from benchmarks.support.fitting import fit, model_of
 from benchmarks.support.objective import Problem
 from benchmarks.support.optimum import excess, optimum
@@ -38,7 +39,7 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class Result:
-    """``seconds`` is a lower bound unless ``reached``, and NaN if the entrant could not run."""
+    """``seconds`` is a lower bound unless ``reached``: infinite for never, NaN if it cannot run."""
 
     seconds: float
     reached: bool
@@ -51,12 +52,20 @@ class Result:
         return math.isnan(self.seconds), not self.reached, self.seconds
 
 
-def run_fastsgd(problem: Problem, target: float, threads: int = 1) -> Result:
-    train = partial(fit, problem, tol=target, n_jobs=threads)
+def run_fastsgd(
+    problem: Problem, target: float, threads: int = 1, other_tols: Iterable[float] = ()
+) -> Result:
+    """Return the result of a fit with ``tol=target``, which is the first run. The rest trace it."""
+
+    def run(tol: float, repeats: int) -> Run:
+        train = partial(fit, problem, tol=tol, n_jobs=threads)
+        seconds, model = timed(train)
+        seconds = min([seconds, *(timed(train)[0] for _ in range(repeats))])
+        return Run(seconds, excess(problem, model_of(model)))
+
     with threadpool_limits(threads):
-        reached = excess(problem, model_of(train()))
-        run = Run(*best_seconds(train, repeats=2), reached)
-    return Result(run.seconds, run.excess <= target, (run,))
+        runs = run(target, repeats=2), *(run(tol, repeats=1) for tol in other_tols)
+    return Result(runs[0].seconds, runs[0].excess <= target, runs)
 
 
 def run_peer(
@@ -70,6 +79,9 @@ def run_peer(
         runs, failure = _in_child(search)
         named = ", ".join(f"{option}={value}" for option, value in setting.items())
         results.append(_judge(runs, target, cap, named, failure))
+        if entrant.stops_itself and runs and not results[-1].reached:
+            note = f"stops after {duration(min(run.seconds for run in runs))}"
+            results[-1] = Result(math.inf, False, tuple(runs), note)
         if results[-1].reached:
             cap = results[-1].seconds
     return min(results, key=lambda result: result.rank)
@@ -113,7 +125,10 @@ def _search(
         model = scaled.in_raw_units(model) if scaled else model
         return Run(scaling_seconds + seconds, excess(problem, model))
 
-    yield from shortest_run(run, target, cap, scaling_seconds)
+    if entrant.stops_itself:
+        yield run(1)
+    else:
+        yield from shortest_run(run, target, cap, scaling_seconds)
 
 
 def shortest_run(

@@ -35,5 +35,5 @@ class Scaled:
         return X
 
     def in_raw_units(self, model: Array) -> Array:
-        coef = model[:-1] / self._scale
-        return np.append(coef, model[-1] + self._offset - self._mean @ coef)
+        coef = (model[:-1].T / self._scale).T
+        return np.concatenate([coef, [model[-1] + self._offset - self._mean @ coef]])

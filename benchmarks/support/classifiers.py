@@ -1,20 +1,19 @@
-"""Classification problems on real text and images, and how far a model is from their optimum."""
+"""Classification problems on real text and images."""
 
-from collections.abc import Callable, Iterable
-from functools import lru_cache
+from collections.abc import Iterable
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
-from scipy.special import logsumexp
 
 from benchmarks.support import corpora
 from benchmarks.support.clock import timed
-from benchmarks.support.objective import Array
-from fastsgd import SGDClassifier
+from benchmarks.support.fitting import model_of
+from benchmarks.support.objective import Array, Problem
+from benchmarks.support.optimum import excess
 
-ALPHA, EXCESS = 1e-4, 1e-4
+EXCESS = 1e-4
 ONE_CLASS = 6  # Artefacts among the glosses, shirts among the images: the hardest of each.
-_REFERENCE_TOL = 1e-6
 
 
 @lru_cache(maxsize=1)
@@ -30,31 +29,22 @@ def table(name: str) -> tuple[Any, Array]:
     return corpora.embeddings() if name == "embeddings" else corpora.glosses(name)
 
 
-def objective(X: Any, y: Array, loss: str, coef: Array, intercept: Any, l1: float = 0.0) -> float:
-    """Return the objective of one class against the rest, or the multinomial one."""
-    margins = X @ np.transpose(coef) + intercept
-    penalty = l1 * np.abs(coef).sum() if l1 else ALPHA * np.vdot(coef, coef) / 2
-    if loss == "multinomial":
-        return float(np.mean(logsumexp(margins, axis=1) - margins[np.arange(len(y)), y]) + penalty)
-    margins = np.where(y, 1, -1) * np.ravel(margins)
-    losses = np.maximum(1 - margins, 0) if loss == "hinge" else np.logaddexp(0, -margins)
-    return float(losses.mean() + penalty)
+@cache  # So that its optimum is found once.
+def one_class(name: str, loss: str, **options: Any) -> Problem:
+    X, y = table(name)
+    X = X.astype(np.float64) if X.dtype == np.uint8 else X
+    return Problem(X, np.where(y == np.unique(y)[ONE_CLASS], 1.0, -1.0), loss, **options)
 
 
-def excess_of(X: Any, y: Array, loss: str, l1: float = 0.0) -> Callable[[Array, Any], float]:
-    """Return the function from a model to its excess over a fit with a hundredth of the tol."""
-    options = {"penalty": "l1", "alpha": l1} if l1 else {}
-    tight = SGDClassifier(loss, tol=_REFERENCE_TOL, random_state=1, **options).fit(X, y)
-    optimum = objective(X, y, loss, tight.coef_, tight.intercept_, l1)
-    return lambda coef, intercept: objective(X, y, loss, coef, intercept, l1) / optimum - 1
+def all_classes(name: str) -> Problem:
+    X, y = table(name)
+    return Problem(X, np.unique(y, return_inverse=True)[1], "multinomial")
 
 
-def time_to_excess(
-    models: Iterable[Any], X: Any, y: Array, excess: Callable[[Array, Any], float], cap: float
-) -> tuple[float, bool]:
+def time_to_excess(models: Iterable[Any], problem: Problem, cap: float) -> tuple[float, bool]:
     """Fit ever stricter models. Return the time of the first that is good enough, or too slow."""
     for model in models:
-        seconds, _ = timed(model.fit, X, y)
-        if (reached := excess(model.coef_, model.intercept_) <= EXCESS) or seconds > cap:
+        seconds, _ = timed(model.fit, problem.X, problem.y)
+        if (reached := excess(problem, model_of(model)) <= EXCESS) or seconds > cap:
             break
     return seconds, reached

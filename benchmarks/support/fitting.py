@@ -9,17 +9,23 @@ from fastsgd import SGDClassifier, SGDRegressor
 
 
 def estimator_for(problem: Problem, **options: Any) -> Any:
-    kind = SGDClassifier if problem.loss == "log_loss" else SGDRegressor
-    return kind(problem.loss, alpha=problem.alpha, random_state=0, **options)
+    options |= {"alpha": problem.alpha, "penalty": problem.penalty, "random_state": 0}
+    if problem.is_classification:
+        return SGDClassifier(problem.loss, **options)
+    return SGDRegressor(problem.loss, quantile=problem.quantile, **options)
 
 
 def fit(problem: Problem, **options: Any) -> Any:
-    return estimator_for(problem, **options).fit(problem.X, problem.y)
+    model = estimator_for(problem, **options)
+    if problem.chunk_rows:
+        return model.fit_stream(lambda: problem.chunks)
+    return model.fit(problem.X, problem.y)
 
 
 def model_of(estimator: Any) -> Array:
     """Return the coefficients, then the intercept, of any estimator in scikit-learn's style."""
-    return np.append(estimator.coef_, estimator.intercept_).astype(np.float64)
+    model = np.column_stack([np.atleast_2d(estimator.coef_), np.ravel(estimator.intercept_)])
+    return model.T.squeeze().astype(np.float64)
 
 
 def stable_rate(problem: Problem) -> float:
