@@ -1,9 +1,11 @@
 """Checked rows that are in memory together, and their totals."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
+import scipy.sparse as sp
 
 from fastsgd._compilation import Array
 from fastsgd._data.column_matrix import refuse_non_finite
@@ -43,6 +45,39 @@ class Block:
     def refuse_non_finite(self) -> int:
         refuse_non_finite(self.X, self.names)
         return 0
+
+
+def coalesced(blocks: Iterable[Block]) -> Iterator[Block]:
+    """Join successive sparse blocks until they have twice as many entries as columns.
+
+    A sum over a block costs its width, which would dwarf the rows of a short hashed chunk.
+    The joined block is no larger than a few models.
+    """
+    waiting: list[Block] = []
+    n_entries = 0
+    for block in blocks:
+        if not sp.issparse(block.X):
+            yield block
+            continue
+        waiting.append(block)
+        n_entries += block.X.nnz + len(block.y)
+        if n_entries >= 2 * block.X.shape[1]:
+            yield _joined(waiting)
+            waiting, n_entries = [], 0
+    if waiting:
+        yield _joined(waiting)
+
+
+def _joined(blocks: list[Block]) -> Block:
+    if len(blocks) == 1:
+        return blocks[0]
+    X, y = sp.vstack([block.X for block in blocks]), np.concatenate([block.y for block in blocks])
+    weights = NO_VALUES
+    if any(len(block.weights) for block in blocks):
+        weights = np.concatenate(
+            [b.weights if len(b.weights) else np.ones(len(b.y)) for b in blocks]
+        )
+    return replace(blocks[0], X=as_matrix(X), y=y, weights=weights)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from fastsgd._data.blocks import Block
 from fastsgd._data.column_design import ColumnDesign
 from fastsgd._data.column_matrix import ColumnMatrix
 from fastsgd._data.design import DenseDesign, Design, RowSet, SparseDesign
-from fastsgd._data.sources import MemorySource, Source
+from fastsgd._data.sources import MemorySource, Source, StreamSource
 from fastsgd._data.table import Table
 from fastsgd._data.target_summary import TargetSummary
 from fastsgd.kernels._matrices import as_matrix, column_label, entries_per_row
@@ -95,6 +95,7 @@ class Dataset:
     """
 
     def __init__(self, blocks: Source, n_outputs: int, fit_intercept: bool) -> None:
+        blocks = blocks.coalesced() if isinstance(blocks, StreamSource) else blocks
         statistics = blocks.total(_Statistics.of, n_outputs)
         self.targets, self.n_outputs = statistics.targets, n_outputs
         self._check_targets()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import Any, Protocol
 
-from fastsgd._data.blocks import Block
+from fastsgd._data.blocks import Block, coalesced
 
 
 class Source(Protocol):
@@ -60,3 +60,6 @@ class StreamSource:
 
     def transformed(self, function: Callable[..., Any], *arguments: Any) -> "StreamSource":
         return StreamSource(lambda: (function(block, *arguments) for block in self._blocks()))
+
+    def coalesced(self) -> "StreamSource":
+        return StreamSource(lambda: coalesced(self._blocks()))

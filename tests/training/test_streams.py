@@ -9,6 +9,8 @@ from support import assert_optimal, chunks, learned_state, one_hot_table, plain_
 from benchmarks.oracles import Task
 from benchmarks.robustness import estimator_for
 from fastsgd import SGDClassifier, SGDRegressor
+from fastsgd._data.blocks import Block, coalesced
+from fastsgd.kernels._matrices import as_matrix
 
 
 @pytest.mark.parametrize("loss", ["squared_error", "poisson", "log_loss", "hinge", "quantile"])
@@ -27,6 +29,22 @@ def test_many_columns_in_sorted_chunks():
     streamed = SGDRegressor(random_state=0).fit_stream(lambda: parts).history_["objective"][-1]
     whole = SGDRegressor(tol=1e-8, random_state=0).fit(X, y).history_["objective"][-1]
     assert streamed == pytest.approx(whole, rel=2e-4)
+
+
+def test_short_wide_chunks_are_summed_together():
+    rng = np.random.default_rng(0)
+    X = sp.random_array((600, 400), density=0.01, format="csr", random_state=rng)
+    y, weights = X @ rng.standard_normal(400) + rng.standard_normal(600), np.ones(600)
+    weights[100:110] = 3
+    parts = chunks(X, y, size=10)
+    parts[10], parts[30] = (*parts[10], weights[100:110]), (parts[30][0].toarray(), parts[30][1])
+    task = Task(X, y, weights=weights)
+    assert_optimal(task, estimator_for(task, random_state=0).fit_stream(lambda: parts))
+
+    blocks = [Block(as_matrix(X), y, np.empty(0)) for X, y in chunks(X, y, size=10)]
+    sizes = [block.X.nnz + len(block.y) for block in coalesced(blocks)]
+    assert sum(sizes) == X.nnz + 600
+    assert all(800 <= size < 900 for size in sizes[:-1])
 
 
 def test_a_schedule_sees_the_stream_as_one_table():
