@@ -10,10 +10,10 @@ from fastsgd._objective.requests import Snapshot
 from fastsgd._objective.scheduling import Task
 from fastsgd._solvers import tuning
 from fastsgd._solvers.assembly import Assembly
+from fastsgd._solvers.preconditioners.base import Preconditioner
 from fastsgd._solvers.preconditioners.building import Builder
 
 _MOST_KEPT_ENTRIES = 1 << 22  # Every output may hold a sample.
-_ALIKE_COLUMNS = 0.9  # The rest live in a few rows, so no two folds agree on them.
 _MOST_LOANS = 6  # A fit that needs more steps is better off with samples of its own.
 
 
@@ -28,9 +28,9 @@ class SharedSample:
         """Return a copy that stands for this diagonal, if the two are alike."""
         if self.gram is None or self.diagonal is None or np.any(diagonal[self.diagonal == 0]):
             return None
-        ratios = np.where(self.diagonal > 0, diagonal / self.diagonal, 1.0)
-        if np.mean(np.maximum(ratios, 1 / ratios) < tuning.LENT_MISMATCH) < _ALIKE_COLUMNS:
+        if not tuning.mostly_agree(diagonal, self.diagonal):
             return None
+        ratios = np.where(self.diagonal > 0, diagonal / self.diagonal, 1.0)
         return self.gram * np.sqrt(ratios) * np.sqrt(ratios)[:, None]
 
 
@@ -39,9 +39,9 @@ class _BorrowingBuilder(Builder):
         super().__init__(assembly.objective, assembly.costs, seed, assembly.shared)
         self._sample, self._loans_left = sample, _MOST_LOANS
 
-    def enlarge_sample(self) -> None:
+    def improve(self, failed: Preconditioner) -> None:
         self._loans_left = 0
-        super().enlarge_sample()
+        super().improve(failed)
 
     def _grams(
         self, snapshot: Snapshot, moments: Moments, heads: Array

@@ -206,7 +206,12 @@ class Assembly:
         )
         subset = self.dataset.subset(rows)
         options = self._options._replace(tol=subset.width / size / 4)
-        return Assembly(subset, self._problem, options, True) if subset.targets.weight else None
+        if not subset.targets.weight:
+            return None
+        subsample = Assembly(subset, self._problem, options, True)
+        for builder in subsample.builders:  # What it builds will serve the whole table.
+            builder.budget = self.costs.first_budget
+        return subsample
 
     @cached_property
     def _subsample_models(self) -> list[Array | None]:

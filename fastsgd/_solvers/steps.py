@@ -23,7 +23,7 @@ from fastsgd._solvers.solver import AutomaticOptions
 _FORCING = 0.1
 _PATIENCE_GROWTH = 1.4  # from step to step. It binds only in fits longer than usual.
 _SAMPLED_ITERATIONS = 8  # A sample that needs more than these is too small.
-_SHORT_STEP = 0.5  # A sample that leads to shorter ones is too small.
+_SHORT_STEP = 0.5  # A shorter one casts doubt on the sample.
 _GRADIENT_ERROR = 16 * EPSILON  # relative to the terms that it sums
 _ITERATIONS_PER_COORDINATE = 4  # One would do but for rounding.
 
@@ -64,7 +64,7 @@ class LinearSteps:
             options,
         )
         self._keep, self._n_steps = keep, 0
-        self._last_decrement = math.inf
+        self._last_decrement, self._uses_minibatches = math.inf, costs.suits_svrg
 
     def find(
         self, point: Iterate, small_enough: Callable[[float], float], last_length: float
@@ -72,10 +72,11 @@ class LinearSteps:
         self._n_steps += 1
         quadratic = point.datafit.loss.constant_hessian
         if last_length < _SHORT_STEP and self._last_decrement < math.inf and not quadratic:
-            self._builder.enlarge_sample()
+            # The sample may be at fault, or the loss may bend. Conjugate gradients can tell.
+            self._uses_minibatches = False
         snapshot = self._objective.with_curvatures(point.snapshot)
         preconditioner = yield from self._builder.at(point, snapshot, self._keep)
-        if not (preconditioner.exact or (preconditioner.sampled and self._costs.suits_svrg)):
+        if not (preconditioner.exact or (preconditioner.sampled and self._uses_minibatches)):
             return (
                 yield from self._by_conjugate_gradients(
                     point, snapshot, preconditioner, small_enough

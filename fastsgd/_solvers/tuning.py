@@ -37,6 +37,7 @@ SAMPLE_ENTRIES = 1 << 19  # A sample this small costs next to nothing.
 LEAST_SUBSAMPLES, SUBSAMPLE_ROWS_PER_COLUMN = 12, 20  # A shorter table is quick enough without.
 # By what factor the diagonal of H may differ from that of a sample, or of a lent preconditioner.
 SAMPLE_MISMATCH, LENT_MISMATCH = 2.0, 1.5
+ALIKE_COLUMNS = 0.9  # The rest live in a few rows, so no two steps or folds agree on them.
 
 # SDCA takes this many passes, plus so many times its condition, mean(|x|^2) * curvature / (l2 * n).
 SDCA_PASSES, SDCA_PASSES_PER_CONDITION = 10, 2
@@ -47,3 +48,9 @@ MOST_DOMINANT_COLUMNS = 32  # that SDCA whitens; each is as costly as one more n
 
 def agree(values: Array, others: Array, factor: float) -> bool:
     return bool(np.all((values <= factor * others) & (others <= factor * values)))
+
+
+def mostly_agree(diagonal: Array, other: Array) -> bool:
+    """Whether one Hessian makes a good preconditioner for another, to judge by their diagonals."""
+    are_alike = (diagonal <= LENT_MISMATCH * other) & (other <= LENT_MISMATCH * diagonal)
+    return bool(np.mean(are_alike) >= ALIKE_COLUMNS)

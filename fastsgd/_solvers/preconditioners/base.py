@@ -5,6 +5,7 @@ import numpy as np
 from fastsgd._compilation import Array
 from fastsgd._objective.objective import Moments
 from fastsgd._objective.penalty import ColumnPenalty
+from fastsgd._solvers import tuning
 
 # Below this curvature, relative to its columns', not even the data tell a direction from rounding.
 NULL_CURVATURE = 1e-21
@@ -23,10 +24,18 @@ class Preconditioner:
     exact = False  # P is H.
     is_precise = False  # Its inverse is good to many digits, too.
     sampled = False  # P is an unbiased estimate of all of H.
+    outlasts_a_step = False  # It is dear, and its bound holds even if it is out of date.
     n_entries = 0  # that one solve reads
 
     def __init__(self, moments: Moments, penalty: ColumnPenalty) -> None:
         self.moments, self._penalty = moments, penalty
+
+    def carries_over(self, moments: Moments) -> bool:
+        """Whether it can serve a Hessian with these moments too. If so, it now does."""
+        l2 = self._penalty.l2
+        return moments is self.moments or tuning.agree(
+            self.moments.second + l2, moments.second + l2, tuning.LENT_MISMATCH
+        )
 
     def solve(self, gradient: Array) -> Array:
         """Return P^-1 gradient."""

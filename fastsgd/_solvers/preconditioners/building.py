@@ -61,32 +61,23 @@ class Builder:
             return  # Another output has seen to it.
         self.kept = None
         if failed.sampled:
-            self.enlarge_sample()
+            self._sample_growth *= tuning.GROWTH if self._measures_all else 2
+            self._measures_all = True
         else:
             self.budget *= tuning.GROWTH
 
-    def enlarge_sample(self) -> None:
-        self._sample_growth *= tuning.GROWTH if self._measures_all else 2
-        self._measures_all = True
-
     def at(self, point: Iterate, snapshot: Snapshot, keep: bool = False) -> Task[Preconditioner]:
-        """Return a preconditioner for this point. Only a constant Hessian's is used twice."""
+        """Return a preconditioner for this point: the one that was kept, if it still suits."""
         while self._is_building:
             yield None
         built, self.kept = self.kept, None
-        if built is None or not self._are_alike(built.moments, point.moments):
-            self._is_building = True
+        if built is None or not built.carries_over(point.moments):
+            built, self._is_building = None, True  # Two at once would double the memory.
             built = yield from self._build(snapshot, point.moments)
             self._is_building = False
-        if keep or snapshot.datafit.loss.constant_hessian:
+        if keep or built.outlasts_a_step or snapshot.datafit.loss.constant_hessian:
             self.kept = built
         return built
-
-    def _are_alike(self, moments: Moments, others: Moments) -> bool:
-        l2 = self._objective.penalty.l2
-        return moments is others or tuning.agree(
-            moments.second + l2, others.second + l2, tuning.LENT_MISMATCH
-        )
 
     def _build(self, snapshot: Snapshot, moments: Moments) -> Task[Preconditioner]:
         objective, penalty = self._objective, self._objective.penalty

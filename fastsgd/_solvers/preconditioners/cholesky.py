@@ -5,6 +5,7 @@ import numpy as np
 from fastsgd._compilation import Array
 from fastsgd._objective.objective import Moments
 from fastsgd._objective.penalty import ColumnPenalty
+from fastsgd._solvers import tuning
 from fastsgd._solvers.preconditioners.base import Preconditioner, inverse_or_zero, least_curvature
 from fastsgd._solvers.preconditioners.roots import Root
 
@@ -78,6 +79,11 @@ class BlockDiagonal(Preconditioner):
     ) -> None:
         super().__init__(moments, penalty)
         self._blocks, self.n_entries = blocks, sum(block.n_entries for block in blocks)
+        self.outlasts_a_step, self._diagonal = isinstance(blocks[0], Cholesky), moments.second
+
+    def carries_over(self, moments: Moments) -> bool:
+        self.moments, l2 = moments, self._penalty.l2
+        return tuning.mostly_agree(self._diagonal + l2, moments.second + l2)
 
     def solve(self, gradient: Array) -> Array:
         centred = gradient - gradient.mean(axis=0)
