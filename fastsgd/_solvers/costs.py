@@ -80,12 +80,13 @@ class Costs:
             tuning.SAMPLE_ENTRIES / min(self.row_entries, n_columns),
         )
         if not (self.suits_svrg or (self.problem.loss.is_piecewise and self.in_memory)):
-            size = max(
-                size, self.one_pass / self.n_coupled / per_row
-            )  # Only passes make up for a poor sample.
+            # Only passes make up for a poor sample.
+            size = max(size, self.one_pass / self.n_coupled / per_row)
         size *= growth
-        saves_a_pass = (self.n_rows - size) * per_row > self.one_pass / self.n_coupled
-        return size if self.n_rows > 2 * size and saves_a_pass else math.inf
+        is_cold_quadratic = self.sparse and self.problem.loss.constant_hessian
+        extra_passes = tuning.SAMPLED_QUADRATIC_PASSES if is_cold_quadratic else 1
+        pays = (self.n_rows - size) * per_row > extra_passes * self.one_pass / self.n_coupled
+        return size if self.n_rows > 2 * size and pays else math.inf
 
     def cholesky(self, n_columns: int) -> float:
         if n_columns > tuning.MOST_FACTORED:
