@@ -9,13 +9,15 @@ import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 
+from benchmarks.oracles import Task
 from benchmarks.race.entrants import ENTRANTS, Entrant
 from benchmarks.race.heats import Run, run_peer, shortest_run
 from benchmarks.race.scaling import Scaled
 from benchmarks.support import baseline, generated
 from benchmarks.support.figures import Figure, Target
 from benchmarks.support.fitting import model_of
-from benchmarks.support.optimum import excess
+from benchmarks.support.objective import Problem
+from benchmarks.support.optimum import excess, optimum
 
 N_ROWS, ALPHA = 2000, 1e-4
 PROBLEMS = {
@@ -35,6 +37,30 @@ forks = pytest.mark.skipif(sys.platform != "linux", reason="the race forks")
 def test_optimum_agrees_with_an_exact_solver(name):
     problem = PROBLEMS[name]()
     assert abs(excess(problem, model_of(EXACT[name].fit(problem.X, problem.y)))) < 1e-8
+
+
+def scores_of_three_classes():
+    generator = np.random.default_rng(0)
+    X = generator.standard_normal((400, 6))
+    return X, X @ generator.standard_normal((6, 3)) + generator.gumbel(size=(400, 3))
+
+
+@pytest.mark.parametrize(
+    ("loss", "penalty"), [("hinge", "l2"), ("quantile", "l2"), ("log_loss", "l1")]
+)
+def test_optimum_with_kinks_agrees_with_an_interior_point_method(loss, penalty):
+    X, scores = scores_of_three_classes()
+    y = scores[:, 0] if loss == "quantile" else np.sign(scores[:, 0])
+    strengths = {"l1": 0.0, "l2": 0.0} | {penalty: 0.01}
+    found = optimum(Problem(X, y, loss, alpha=0.01, penalty=penalty, quantile=0.9))
+    assert found.value == pytest.approx(Task(X, y, loss, quantile=0.9, **strengths).optimum, 2e-6)
+
+
+def test_multinomial_optimum_agrees_with_an_exact_solver():
+    X, scores = scores_of_three_classes()
+    problem = Problem(X, scores.argmax(axis=1), "multinomial")
+    exact = LogisticRegression(C=1 / (ALPHA * len(X)), solver="newton-cholesky", tol=1e-10)
+    assert abs(excess(problem, model_of(exact.fit(X, problem.y)))) < 1e-8
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
@@ -76,7 +102,14 @@ def test_search_stays_within_the_cap():
 
 @forks
 @pytest.mark.parametrize(
-    ("peer", "name"), [("lbfgs", "poisson"), ("saga", "squared"), ("liblinear-primal", "sparse")]
+    ("peer", "name"),
+    [
+        ("lbfgs", "poisson"),
+        ("saga", "squared"),
+        ("liblinear-primal", "sparse"),
+        ("newton-cholesky", "poisson"),
+        ("normal-equations", "squared"),
+    ],
 )
 def test_peers_are_given_the_same_objective(peer, name):
     assert run_peer(ENTRANTS[peer], PROBLEMS[name](), target=1e-3, cap=10).reached

@@ -44,7 +44,7 @@ def _hashed_stream() -> Problem:
     return Problem(by_class.X[order], by_class.y[order], "log_loss", chunk_rows=1000)
 
 
-_L1 = {"penalty": "l1", "alpha": 1e-5}  # It keeps about 1,500 words.
+_L1 = {"penalty": "l1", "alpha": 1e-5}  # It keeps about 2,000 words.
 COURSES = {
     "tall": Course("Raw correlated", _tall, 1e-4, "normal-equations"),
     "wide": Course("Raw correlated", _wide, 1e-4, "normal-equations"),

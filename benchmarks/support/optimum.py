@@ -96,25 +96,28 @@ def _envelope(kink: Kink, centres: Array, width: float) -> Loss:
 
 
 def _lbfgs(problem: Problem) -> Optimum:
-    """For columns of about one size. A model is split by sign, which makes L1 linear."""
+    """For columns of about one size. Under L1 a model is split by sign, which makes it linear."""
     X, y, loss = problem.X, problem.y, LOSSES[problem.loss]
-    shape = 2, X.shape[1] + 1, *([y.max() + 1] if problem.loss == "multinomial" else [])
     l1, l2 = (problem.alpha, 0.0) if problem.penalty == "l1" else (0.0, problem.alpha)
+    signs, bounds = ([1.0, -1.0], Bounds(0)) if l1 else ([1.0], None)
+    shape = len(signs), X.shape[1] + 1, *([y.max() + 1] if problem.loss == "multinomial" else [])
 
     def value_and_gradient(flat: Array) -> tuple[float, Array]:
         parts = flat.reshape(shape)
-        model = parts[0] - parts[1]
+        model = np.tensordot(signs, parts, 1)
         coef, margins = model[:-1], problem.margins(model)
         slopes = loss.slope(y, margins) / len(y)
         gradient = np.concatenate([X.T @ slopes + l2 * coef, slopes.sum(axis=0, keepdims=True)])
-        gradients = np.stack([gradient, -gradient])
+        gradients = np.multiply.outer(signs, gradient)
         gradients[:, :-1] += l1
         penalty = l1 * parts[:, :-1].sum() + l2 * np.vdot(coef, coef) / 2
         return loss.value(y, margins).mean() + penalty, gradients.ravel()
 
     options = {"ftol": _PRECISION**1.5, "gtol": 0}  # One step gains far less than what is left.
-    start, bounds = np.zeros(np.prod(shape)), Bounds(0)
-    found = minimize(value_and_gradient, start, jac=True, bounds=bounds, options=options)
+    start = np.zeros(np.prod(shape))
+    found = minimize(
+        value_and_gradient, start, method="L-BFGS-B", jac=True, bounds=bounds, options=options
+    )
     if not found.success:
         raise RuntimeError(_NO_OPTIMUM)
-    return Optimum(found.fun, np.subtract(*found.x.reshape(shape)))
+    return Optimum(found.fun, np.tensordot(signs, found.x.reshape(shape), 1))

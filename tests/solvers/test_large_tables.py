@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from scipy.optimize import linprog
-from support import assert_optimal, fit, one_hot_table, raw_table
+from support import assert_optimal, fit, one_hot_table, raw_table, text_table
 
 from benchmarks.oracles import Task
-from fastsgd import SGDRegressor
+from fastsgd import SGDClassifier, SGDRegressor
 from fastsgd._solvers import assembly
 
 
@@ -44,6 +44,26 @@ def test_a_missing_value_that_the_subsample_never_saw():
     X[-7, 3] = np.nan
     with pytest.raises(ValueError, match=r"NaN.*column 3"):
         SGDRegressor(random_state=0).fit(X, y)
+
+
+def test_a_short_step_on_a_rare_class_hands_over_to_conjugate_gradients():
+    generator = np.random.default_rng(0)
+    X = 255 * generator.random((40_000, 60)) ** 6
+    score = X @ generator.standard_normal(60)
+    score += 0.1 * score.std() * generator.standard_normal(len(X))
+    task = Task(X, np.where(score > np.quantile(score, 0.99), 1.0, -1.0), "log_loss")
+    model = fit(task)
+    assert model.solver_ == "newton-cg"
+    assert_optimal(task, model)
+
+
+def test_threads_that_take_whole_classes_find_the_same_multinomial_model():
+    X, labels = text_table(12_000, 3000, 11)
+    one, two = (
+        SGDClassifier("multinomial", random_state=0, n_jobs=n).fit(4 * X, labels) for n in (1, 2)
+    )
+    assert (two.solver_, two.n_iter_) == ("newton-cg", one.n_iter_)
+    np.testing.assert_allclose(two.coef_, one.coef_, atol=1e-6)
 
 
 def test_hinge_and_l1_on_thousands_of_sparse_columns():

@@ -13,6 +13,7 @@ from fastsgd._objective.datafit import Multinomial
 from fastsgd._objective.objective import Moments
 from fastsgd._objective.requests import Snapshot
 from fastsgd._solvers.preconditioners.base import inverse_or_zero
+from fastsgd.kernels._threads import map_in_threads, useful_threads
 
 _CANDIDATES = 2  # Rows whose length is measured, for each that is kept.
 _SLICE_MARGINS = 1 << 19
@@ -103,14 +104,23 @@ def output_blocks(
     """Return, for each output, its block of H: its ``heads`` against themselves or all columns."""
     design, generator = table.design, table.generator(*sampling.seeds)
     blocks = np.zeros((*heads.shape, design.width if against_all else heads.shape[1]))
+    # One output's part of a slice is too little work to share, so threads take whole outputs.
+    work = len(heads) * design.n_rows * design.row_entries
+    n_threads = useful_threads(work, table.n_threads) if len(heads) >= table.n_threads else 1
+    reader = table.on_one_thread() if n_threads > 1 else table
+
+    def add(samples: list[tuple[int, Array, Array]]) -> None:
+        for k, rows, weights in samples:
+            _add_gram(reader, rows, weights, heads[k], against_all, blocks[k])
+
     for rows, curvatures, share in sampling.offered(table, snapshot, generator):
+        samples = []
         for k, weights in enumerate(snapshot.datafit.diagonal(curvatures)):
             places, boosts = sampling.thinned(
                 table, rows, weights, share, moments.second[k], generator
             )
-            _add_gram(
-                table, rows[places], weights[places] * boosts, heads[k], against_all, blocks[k]
-            )
+            samples.append((k, rows[places], weights[places] * boosts))
+        map_in_threads(add, [samples[first::n_threads] for first in range(n_threads)])
     return blocks
 
 
