@@ -8,6 +8,7 @@ from fastsgd._objective.baseline import Baseline
 from fastsgd._objective.objective import Iterate
 
 EPSILON = float(np.finfo(np.float64).eps)
+SUM_ERROR = 8 * EPSILON  # the relative rounding error of a sum of losses
 _LEAST_GAIN = 0.01  # of the typical loss. The constant model may be the best, and gain nothing.
 
 
@@ -41,9 +42,9 @@ class Tolerance:
         moments, loss = point.moments, point.datafit.loss
         curvature = float(moments.total.max())
         margin_error = point.margin_error
-        rounding = 8 * EPSILON * abs(point.value) + self.negligible_loss
+        rounding = SUM_ERROR * abs(point.objective) + self.negligible_loss
         if loss.link == "log":  # Deviances are differences of terms of this size, unless tiny.
-            rounding += 8 * EPSILON * min(curvature, 1e9 * abs(point.value))
+            rounding += SUM_ERROR * min(curvature, 1e9 * abs(point.objective))
         # On a kink a Moreau envelope's slope is small, but a rounding error meets the full one.
         on_kinks = loss.has_kinks and not loss.ramps
         slope = np.sqrt(self.baseline.squared_slope if on_kinks else point.squared_slope)

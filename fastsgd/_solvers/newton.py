@@ -10,7 +10,7 @@ from fastsgd._objective.datafit import Barrier, Datafit
 from fastsgd._objective.objective import Iterate, Moments, Objective
 from fastsgd._objective.requests import Snapshot
 from fastsgd._objective.scheduling import Task
-from fastsgd._objective.tolerance import Tolerance
+from fastsgd._objective.tolerance import SUM_ERROR, Tolerance
 from fastsgd._solvers.line_search import Line, Trial, line_search
 from fastsgd._solvers.smoothing import Before, Unsmoothed
 from fastsgd._solvers.solver import Verdict
@@ -140,7 +140,12 @@ class Newton:
 
     @property
     def _gap(self) -> float:
-        return max(self.point.smoothing_gap, 0.0)
+        return max(self.point.smoothing_gap, 0.0) + self._smoothing_error
+
+    @property
+    def _smoothing_error(self) -> float:
+        """The rounding of a barrier's own value. It can hide gains, until the barrier is lower."""
+        return SUM_ERROR * abs(self.point.value - self.objective)
 
     @property
     def _caution(self) -> float:
@@ -150,16 +155,17 @@ class Newton:
         return bending * max(1.0, *self._gains_per_decrement)
 
     def _allowed(self) -> float:
-        return self._tolerance.allowed(self.objective) + self._noise()
+        return self._tolerance.allowed(self.objective) + self._tolerance.resolution(self.point)
 
     def _noise(self) -> float:
-        return self._tolerance.resolution(self.point)
+        return self._tolerance.resolution(self.point) + self._smoothing_error
 
     def _find_step(self, last_length: float = 1.0) -> Task[None]:
-        noise, gap, caution, objective = self._noise(), self._gap, self._caution, self.objective
+        room = self._tolerance.resolution(self.point) - self._gap
+        caution, objective = self._caution, self.objective
 
         def small_enough(gain: float) -> float:
-            return max(self._tolerance.allowed(objective - gain) + noise - gap, 0.0) / caution
+            return max(self._tolerance.allowed(objective - gain) + room, 0.0) / caution
 
         self._step = yield from self._steps.find(self.point, small_enough, last_length)
 
@@ -183,7 +189,8 @@ class Newton:
     def _take_step(self, noise: float) -> Task[tuple[float, float]]:
         """Move along the step, and sharpen the smoothing if it is due. Return length and gain."""
         trial, snapshot = yield from self._search(noise)
-        gain, gap, allowed = self.point.value - trial.value, trial.smoothing_gap, self._allowed()
+        gain, allowed = self.point.value - trial.value, self._allowed()
+        gap = trial.smoothing_gap + self._smoothing_error
         decrement = 0.0 if self._n_idle >= _STUCK else self._step.decrement
         sharper = gap > allowed / 2 and self._smoothing.sharper(snapshot, gap, decrement, allowed)
         if sharper:

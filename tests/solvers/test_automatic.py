@@ -178,7 +178,7 @@ def test_warm_starts_of_one_epoch_add_up(loss):
 
 
 # The last few once crashed, or stopped far from the optimum.
-@pytest.mark.parametrize("seed", [*range(40), 339, 971, 1289, 1445, 1648, 1706, 1757, 1989])
+@pytest.mark.parametrize("seed", [*range(40), 339, 460, 971, 1289, 1445, 1648, 1706, 1757, 1989])
 def test_generated_awkward_problems(seed):
     outcome = attempt(seed)
     assert not outcome.warned
