@@ -7,6 +7,7 @@ from textwrap import dedent
 
 import joblib
 import numpy as np
+import pytest
 import scipy.sparse as sp
 from scipy.special import expit
 
@@ -81,6 +82,11 @@ def chunks(*arrays, size):
 def learned_state(model):
     """Return a hash that changes if anything the model knows does."""
     return joblib.hash(model)
+
+
+def skl2onnx_or_skip():
+    """skl2onnx 1.20 imports a class that scikit-learn 1.10 has removed."""
+    return pytest.importorskip("skl2onnx", exc_type=ImportError)
 
 
 def start_python(code, *arguments, cwd=None, **environment):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
+from support import skl2onnx_or_skip
 
 import fastsgd
 
@@ -23,7 +24,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("agg")
     namespace = {"__name__": "example"}
-    for code in examples(page):
+    for code in sorted(examples(page), key=lambda code: "skl2onnx" in code):  # It may skip.
+        if "skl2onnx" in code:
+            skl2onnx_or_skip()
         exec(code, namespace)
         plt.close("all")
 

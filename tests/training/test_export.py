@@ -11,6 +11,7 @@ import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import NotFittedError
+from support import skl2onnx_or_skip
 
 from fastsgd import SGDClassifier, SGDRegressor
 
@@ -69,7 +70,7 @@ def test_plain_objects_predict_the_same(case, table):
 @pytest.mark.parametrize("table", [X, FRAME], ids=["array", "categories"])
 @pytest.mark.parametrize("case", CASES)
 def test_onnxruntime_predicts_the_same(case, table):
-    skl2onnx, runtime = pytest.importorskip("skl2onnx"), pytest.importorskip("onnxruntime")
+    skl2onnx, runtime = skl2onnx_or_skip(), pytest.importorskip("onnxruntime")
     model, table = fitted(case, table), with_unseen_level(table)
     if table is X:
         inputs, example = {"X": X}, X[:1]
