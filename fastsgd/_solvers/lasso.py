@@ -30,14 +30,17 @@ class MetricProx:
         self, start: Array, gradient: Array, thresholds: Array, positive: Array | bool = False
     ) -> Array:
         point = start.copy() if self._last is None else self._last.copy()
-        signs = np.sign(point)
+        signs, admitted, room = np.sign(point), np.empty(0, np.intp), len(point)
         for attempt in range(50 + len(point)):
             before = point.copy()
             slopes = self._settle(point, signs, gradient + self._times(point - start), thresholds)
             pull = np.where(positive, -slopes, np.abs(slopes)) - thresholds * (1 + 1e-10)
             pull[signs != 0] = 0.0
-            # Admitting few at a time keeps the active columns independent when rows are few.
-            room = max(_FIRST_ADMISSION, np.count_nonzero(signs) // 2)
+            # Admitting few keeps the active columns independent when rows are few. If most of
+            # the last were dropped again, the active columns are about as many as can be.
+            if attempt:
+                room = 2 * np.count_nonzero(signs[admitted])
+            room = max(_FIRST_ADMISSION, min(room, np.count_nonzero(signs) // 2))
             admitted = np.argsort(-pull)[: min(room, np.count_nonzero(pull > 0))]
             if not len(admitted) or (attempt and np.array_equal(point, before)):
                 break
