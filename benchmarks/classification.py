@@ -14,8 +14,8 @@ from benchmarks.support.classifiers import (
     ONE_CLASS,
     all_classes,
     one_class,
+    seconds_to_excess,
     table,
-    time_to_excess,
 )
 from benchmarks.support.clock import best_seconds, timed
 from benchmarks.support.figures import Figure, Target, ratio, skipped, tracker
@@ -118,7 +118,7 @@ def track_hinge(case: str) -> Figure:
     problem = one_class(name, "hinge")
     ours = estimator_for(problem)
     (seconds,) = best_seconds(partial(ours.fit, problem.X, problem.y), repeats=2)
-    peer_seconds, reached = time_to_excess(_svms(peer, problem), problem, _CAP * seconds)
+    peer_seconds, reached = seconds_to_excess(_svms(peer, problem), problem, _CAP * seconds)
     figure = Figure(peer_seconds / seconds, ratio(peer_seconds, seconds).note, not reached)
     return _judged(figure, ours, problem)
 
@@ -166,7 +166,7 @@ def track_l1(case: str) -> Figure:
         ),
     }
     times = {
-        name: time_to_excess(models, problem, _CAP * seconds) for name, models in peers.items()
+        name: seconds_to_excess(models, problem, _CAP * seconds) for name, models in peers.items()
     }
     best = min(times, key=lambda name: (not times[name][1], times[name][0]))
     note = f"{ratio(times[best][0], seconds).note}, {best}; {np.count_nonzero(ours.coef_)} weights"

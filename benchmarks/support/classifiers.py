@@ -41,7 +41,7 @@ def all_classes(name: str) -> Problem:
     return Problem(X, np.unique(y, return_inverse=True)[1], "multinomial")
 
 
-def time_to_excess(models: Iterable[Any], problem: Problem, cap: float) -> tuple[float, bool]:
+def seconds_to_excess(models: Iterable[Any], problem: Problem, cap: float) -> tuple[float, bool]:
     """Fit ever stricter models. Return the time of the first that is good enough, or too slow."""
     for model in models:
         seconds, _ = timed(model.fit, problem.X, problem.y)
