@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ..support.sizes import rows
+from ..support.sizes import is_quick, rows
 from .awkward import awkward_task
 from .families import FAMILIES, generated_problem
 from .runner import (
@@ -50,7 +50,7 @@ class EverySize:
     timeout = 3600
 
     def setup_cache(self) -> list[Outcome]:
-        return [attempt_generated(seed) for seed in range(rows(500))]
+        return [attempt_generated(seed, smallest=is_quick()) for seed in range(rows(500))]
 
     def track_share_converged_without_warning(self, outcomes: list[Outcome]) -> float:
         return share_without_warning(outcomes)

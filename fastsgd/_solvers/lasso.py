@@ -39,8 +39,8 @@ class MetricProx:
             # Admitting few keeps the active columns independent when rows are few. If most of
             # the last were dropped again, the active columns are about as many as can be.
             if attempt:
-                room = 2 * np.count_nonzero(signs[admitted])
-            room = max(_FIRST_ADMISSION, min(room, np.count_nonzero(signs) // 2))
+                room = 2 * int(np.count_nonzero(signs[admitted]))
+            room = max(_FIRST_ADMISSION, min(room, int(np.count_nonzero(signs)) // 2))
             admitted = np.argsort(-pull)[: min(room, np.count_nonzero(pull > 0))]
             if not len(admitted) or (attempt and np.array_equal(point, before)):
                 break
