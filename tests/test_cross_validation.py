@@ -126,7 +126,7 @@ def test_sparse_rows(n_levels):
 
 
 def test_folds_share_dual_coordinate_ascent():
-    X = sp.random_array((3000, 5000), density=0.002, format="csr", rng=0)
+    X = sp.random_array((3000, 5000), density=0.002, format="csr", random_state=0)
     labels = X @ np.random.default_rng(0).normal(size=5000) > 0
     options = {"standardize": False, "alphas": [1e-2, 1e-3], "tol": 1e-7}
     assert SGDClassifier(alpha=1e-3).fit(X, labels).solver_ == "sdca"

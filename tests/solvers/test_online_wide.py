@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit
+from sklearn.base import clone
 from sklearn.metrics import roc_auc_score
 from support import assert_optimal, chunks, learned_state, raw_table
 
@@ -24,9 +25,8 @@ from fastsgd._solvers.online.column_table import ColumnTable
 def hashed(n, width, n_classes, seed=0):
     generator, y = np.random.default_rng(seed), np.arange(n) % n_classes
     columns = (generator.zipf(1.5, (n, 10)) + 50 * y[:, None]) * 2654435761 % width
-    return sp.csr_array(
-        (np.ones(10 * n), (np.arange(n).repeat(10), columns.ravel())), (n, width)
-    ), y
+    X = sp.coo_array((np.ones(10 * n), (np.arange(n).repeat(10), columns.ravel())), (n, width))
+    return X.tocsr(), y  # This sums duplicates in every SciPy.
 
 
 def peak_bytes(function):
@@ -111,15 +111,20 @@ def test_one_row_is_predicted_without_a_copy_of_the_model():
 
 def test_l1_with_rare_positives():
     generator, n = np.random.default_rng(0), 30_000
-    levels = generator.zipf(1.2, (n, 20)) % np.geomspace(5, 1e6, 20).astype(int)
+    ranks = np.random.RandomState(0).zipf(1.2, (n, 20))  # A Generator's differ between versions.
+    levels = ranks % np.geomspace(5, 1e6, 20).astype(int)
     columns = (levels * 2654435761 + np.arange(20) * 39571431) % 2**14
     X = sp.csr_array((np.ones(20 * n), (np.arange(n).repeat(20), columns.ravel())), (n, 2**14))
     signal = X @ (0.6 * generator.normal(size=2**14) * (generator.random(2**14) < 0.3))
     y = generator.random(n) < expit(signal - signal.mean() - 4.9)
     model = SGDClassifier("log_loss", penalty="l1", shuffle=False)
     model.partial_fit(X[:20_000], y[:20_000], [False, True])
-    best = roc_auc_score(y[20_000:], signal[20_000:])
-    assert roc_auc_score(y[20_000:], model.decision_function(X[20_000:])) > best - 0.12
+    optimum = clone(model).fit(X[:20_000], y[:20_000])
+    online, best = (
+        roc_auc_score(y[20_000:], fitted.decision_function(X[20_000:]))
+        for fitted in (model, optimum)
+    )
+    assert online > best - 0.02 > 0.65  # With no weights it would be 0.5.
     assert 0 < np.count_nonzero(model.coef_) < 2000
 
 

@@ -83,7 +83,7 @@ def test_python_shows_it_once_over_many_fits():
 
 def words():
     generator = np.random.default_rng(0)
-    counts = normalize(sp.random_array((6000, 300), density=0.03, format="csr", rng=generator))
+    counts = normalize(sp.random(6000, 300, density=0.03, format="csr", random_state=generator))
     return counts, counts @ generator.normal(size=300) > 0
 
 

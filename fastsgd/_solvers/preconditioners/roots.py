@@ -57,6 +57,7 @@ class PivotedRoot:
         weak[order[: self._rank]] = -self._solve(factor[:, self._rank :], trans=0)
         weak[order[self._rank :]] = np.eye(weak.shape[1])
         self.weak = np.linalg.qr(weak)[0]  # orthonormal columns, which the factor maps to zero
+        self._roots = self._inverse_roots = np.empty(0)  # one for each, from ``complete``
 
     def complete(self, weak_hessian: Array, centring_errors: Array) -> None:
         """Take in the curvature among the weak directions."""
@@ -116,8 +117,7 @@ def root_of(
         gram.T if gram.flags.c_contiguous else gram, _WEAK, overwrite_a=True
     )
     root = PivotedRoot(np.triu(factor[:rank]), pivots - 1, scale)
-    hessian = (root.weak.T * ridge) @ root.weak
-    if hessian.size:
-        hessian += yield from remeasure(root.weak.T * scale)
-    root.complete(hessian, _CENTRING_ERROR * (offsets * scale) ** 2)
+    if rank < len(scale):
+        hessian = (root.weak.T * ridge) @ root.weak + (yield from remeasure(root.weak.T * scale))
+        root.complete(hessian, _CENTRING_ERROR * (offsets * scale) ** 2)
     return root
