@@ -23,6 +23,7 @@ from benchmarks.support.fitting import estimator_for, model_of
 from benchmarks.support.memory import peak_megabytes
 from benchmarks.support.objective import Problem
 from benchmarks.support.optimum import excess
+from benchmarks.support.sizes import is_quick
 from fastsgd import SGDClassifier
 
 _LOSSES = "hinge", "log_loss"
@@ -155,16 +156,17 @@ def track_l1(case: str) -> Figure:
         "C": 1 / (l1 * len(y)),
         "intercept_scaling": 100,
     }
-    SparseLogisticRegression(l1).fit(X[::500], y[::500])  # It compiles.
     peers = {
         "liblinear": (
             linear_model.LogisticRegression(tol=tol / 10, random_state=0, **options)
             for tol in _TOLERANCES
         ),
-        "skglm": (
-            SparseLogisticRegression(l1, tol=tol * l1 * 10, max_iter=100) for tol in _TOLERANCES
-        ),
     }
+    if not is_quick():  # skglm compiles for half a minute in every process.
+        SparseLogisticRegression(l1).fit(X[::500], y[::500])
+        peers["skglm"] = (
+            SparseLogisticRegression(l1, tol=tol * l1 * 10, max_iter=100) for tol in _TOLERANCES
+        )
     times = {
         name: seconds_to_excess(models, problem, _CAP * seconds) for name, models in peers.items()
     }

@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 from sklearn import linear_model
 
-from benchmarks.race.heats import Run
-from benchmarks.support.clock import timed
+from benchmarks.support.clock import best_seconds
 from benchmarks.support.courses import load
-from benchmarks.support.figures import Figure, Target, duration, ratio, tracker
+from benchmarks.support.figures import Figure, Target, ratio, tracker
 from benchmarks.support.fitting import estimator_for, model_of, stable_rate
 from benchmarks.support.objective import Array, Problem
 from benchmarks.support.optimum import excess
@@ -85,28 +84,20 @@ def _incremental(problem: Problem, X: Any, y: Any) -> Array:
     return np.append(coef, wrapper.intercept_ + offset - mean @ coef)
 
 
-@cache
-def _on_cluster() -> tuple[Run, ...]:
-    """Return Incremental's run and ours, each the best of two: workers import in the first."""
-    import dask
-
-    problem, runs = load("flights"), []
-    with _two_workers():
-        X, y = dask.persist(*_partitioned(problem))
-        for train in (partial(method, problem, X, y) for method in (_incremental, _fastsgd)):
-            seconds, model = min((timed(train) for _ in range(2)), key=lambda run: run[0])
-            runs.append(Run(seconds, excess(problem, model)))
-    return tuple(runs)
-
-
 @tracker("ratio", {"flights": Target(1)}, (*_NEEDS, "dask_ml"))
 def track_incremental_time(case: str) -> Figure:
     """Two workers: time of 20 passes of dask-ml's `Incremental` / that of a default `fit`"""
-    return ratio(*(run.seconds for run in _on_cluster()))
+    import dask
+
+    problem = load(case)
+    with _two_workers():
+        X, y = dask.persist(*_partitioned(problem))
+        runs = (partial(train, problem, X, y) for train in (_incremental, _fastsgd))
+        return ratio(*best_seconds(*runs, repeats=2))  # The workers import in the first.
 
 
-@tracker("excess", dict.fromkeys(("dask-ml", "fastsgd")), (*_NEEDS, "dask_ml"))
+@tracker("excess", dict.fromkeys(("fastsgd", "dask-ml")), (*_NEEDS, "dask_ml"))
 def track_incremental_excess(case: str) -> Figure:
-    """Two workers: where those runs end"""
-    run = _on_cluster()[case == "fastsgd"]
-    return Figure(run.excess, f"after {duration(run.seconds)}")
+    """Where those two fits end"""
+    problem, train = load("flights"), _fastsgd if case == "fastsgd" else _incremental
+    return Figure(excess(problem, train(problem, *_partitioned(problem))))

@@ -74,7 +74,7 @@ def _resident(method: str, megabytes: int) -> Figure:
     if not _STATUS.exists():
         return skipped("needs Linux")
     code = "from benchmarks.memory import train_on_stream; print(train_on_stream({!r}, {}))"
-    run_python(code.format(method, 3 * _CHUNK_MB))  # Fills the cache of compiled code.
+    train_on_stream(method, 3 * _CHUNK_MB)  # Fills the cache of compiled code.
     seconds, output = timed(run_python, code.format(method, megabytes))
     return Figure(float(output), f"{megabytes / 1000:g} GB in {duration(seconds)}")
 

@@ -5,7 +5,9 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.support.clock import best_seconds, run_python, timed
 from benchmarks.support.figures import Figure, Target, ratio, tracker
+from benchmarks.support.sizes import is_quick
 
+_REPEATS = 1 if is_quick() else 2
 _SCRIPT = """
 import numpy as np
 from {module} import SGDRegressor
@@ -30,8 +32,8 @@ def track_startup(case: str) -> Figure:
         ours = partial(run_python, _OURS, NUMBA_CACHE_DIR=cache)
         first_run, _ = timed(ours)
         if case == "first run":
-            return ratio(first_run, *best_seconds(theirs, repeats=2))
-        return ratio(*best_seconds(ours, theirs, repeats=2))
+            return ratio(first_run, *best_seconds(theirs, repeats=_REPEATS))
+        return ratio(*best_seconds(ours, theirs, repeats=_REPEATS))
 
 
 @tracker("compiler passes", {"second process": Target(at_most=0)})
