@@ -68,6 +68,12 @@ def _seconds_at_width(layout: str, loss: str, width: int) -> float:
     rng = np.random.default_rng(0)
     if layout == "dense":
         X = rng.standard_normal((1000, width)) + rng.standard_normal((1000, 1))
+    elif layout == "short texts":
+        n_rows, n_words = 500, 20
+        words = rng.zipf(1.3, n_rows * n_words) % width
+        X = sp.csr_array(
+            (np.ones(len(words)), (np.repeat(range(n_rows), n_words), words)), (n_rows, width)
+        )
     else:
         n_rows = 20_000
         levels = rng.integers(width // 2, size=(n_rows, 2)) + np.array([0, width // 2])
@@ -86,7 +92,7 @@ def _seconds_at_width(layout: str, loss: str, width: int) -> float:
     "ratio",
     {
         f"{layout}, {loss}": Target(at_most=3)
-        for layout in ("one-hot", "dense")
+        for layout in ("one-hot", "dense", "short texts")
         for loss in ("squared_error", "log_loss", "hinge")
     },
 )

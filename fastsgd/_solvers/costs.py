@@ -46,7 +46,7 @@ class Costs:
     @property
     def sdca_pass(self) -> float:
         """One sweep for one output, in random order, with its share of the checks."""
-        return self.read + self.n_rows * tuning.DUAL_STEP + tuning.SDCA_ROUNDS * tuning.ROUND
+        return self.read + self.n_rows * tuning.DUAL_STEP + tuning.ROUND
 
     @cached_property
     def one_pass(self) -> float:

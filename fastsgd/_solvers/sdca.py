@@ -33,6 +33,7 @@ _CUT_PER_EPOCH = 30  # of the gap. Beyond it, the rows that were skipped hold mo
 _SKIPPED_SHARE = 0.1  # of the gap that an epoch aims for
 _SECOND_CHANCE = 0.5  # that a row which looks settled is visited in the next sweep too
 _MOST_PASSES_PER_EPOCH = 4
+_MOST_EPOCHS = 500  # Half the default max_iter, so that Newton's method has room to take over.
 _SWEEP_ENTRIES = 20_000  # The Python around a sweep takes as long as visiting so many.
 _WEAKEST_LEVEL = 6  # Beyond it the head is most of a row, and moving its centre can overshoot.
 _LAGGING = 3.0  # by this factor, one gap holds the other back; an epoch should cut both by as much
@@ -59,6 +60,8 @@ class ProxSDCA:
             tolerance,
         )
         self._table, self._passes_left = objective.dataset.table, most_passes
+        # Under L1 Newton's method is so slow that only its cost is a reason to give way.
+        self._epochs_left = _MOST_EPOCHS if objective.penalty.l1 is None else math.inf
         self._generator = self._table.generator(seed, datafit.output)
         self._duals = np.zeros((objective.dataset.n_rows, 2))
         self._constant = tolerance.baseline.intercepts[0]
@@ -94,11 +97,12 @@ class ProxSDCA:
         if self._datafit.loss.has_kinks and loss > 0:  # A kink has none, so the slopes stand in.
             self.curvature = self.squared_slope / loss
         self._passes_left -= 1
+        self._epochs_left -= 1
         self.objective = loss + self._objective.penalty.value(check.vectors)
         allowed, proximal_gap = self._allowed(), self._proximal_gap()
         if abs(self._gap) + abs(proximal_gap) <= allowed:  # A blow-up can make them negative.
             self.verdict = Verdict.CONVERGED
-        elif not (self._passes_left > 0 and math.isfinite(self._gap)):
+        elif not (self._passes_left > 0 and self._epochs_left > 0 and math.isfinite(self._gap)):
             self.verdict = Verdict.STALLED
         else:
             self._balance(proximal_gap, max(self._gap, allowed))

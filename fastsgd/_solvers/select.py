@@ -38,7 +38,7 @@ def select(costs: Costs, scales: Callable[[], tuple[Array, float]]) -> Plan:
     ``scales`` gives each column's mean square over its L2 penalty, and the natural width of
     the loss. It is called only if that matters.
     """
-    affordable_passes = newton_cost(costs) / costs.sdca_pass
+    affordable_passes = (newton_cost(costs) - tuning.SDCA_ROUNDS * tuning.ROUND) / costs.sdca_pass
     if _allows_sdca(costs) and affordable_passes > tuning.SDCA_PASSES:
         passes, dominant = _sdca_passes(costs, *scales())
         if passes < affordable_passes:
@@ -76,11 +76,28 @@ def _sdca_passes(costs: Costs, sizes: Array, natural_width: float) -> tuple[floa
     largest = order[:count][np.argsort(-sizes[order[:count]])]
     # The squared length of a row without none, one, two... of the largest columns.
     lengths = sizes[order[count:]].sum() + np.append(np.cumsum(sizes[largest][::-1])[::-1], 0.0)
-    conditions = lengths / (natural_width * costs.n_rows)
-    passes = tuning.SDCA_PASSES + tuning.SDCA_PASSES_PER_CONDITION * conditions
-    passes *= 1 + np.arange(count + 1) * tuning.SPARSE_ENTRY * costs.n_rows / costs.read
-    best = int(np.argmin(passes))
-    return float(passes[best]), np.sort(largest[:best])
+    unit = natural_width * costs.n_rows
+    slowdowns = 1 + np.arange(count + 1) * tuning.SPARSE_ENTRY * costs.n_rows / costs.read
+    # Whitening is chosen for the worst case, since the implicit ridge fails on repeated rows.
+    best = int(np.argmin(_passes_at(lengths / unit) * slowdowns))
+    condition = lengths[best] / (unit + _implicit_ridge(costs, sizes))
+    return float(_passes_at(condition) * slowdowns[best]), np.sort(largest[:best])
+
+
+def _passes_at(condition: Array) -> Array:
+    return tuning.SDCA_PASSES + tuning.SDCA_PASSES_PER_CONDITION * condition
+
+
+def _implicit_ridge(costs: Costs, sizes: Array) -> float:
+    """Estimate the curvature that many small columns add to the dual (Kobak et al., 2020).
+
+    Rare words make rows nearly independent; dense rows often lie near a few directions. Only
+    the rows on a classifier's margin count, and that is about half of them.
+    """
+    n_small = len(sizes) - costs.n_rows // 2
+    if not (costs.sparse and costs.problem.loss.targets == "sign" and n_small > 0):
+        return 0.0
+    return float(np.partition(sizes, n_small - 1)[:n_small].sum())
 
 
 def subsample_rows(costs: Costs) -> int:
@@ -110,7 +127,15 @@ def newton_cost(costs: Costs) -> float:
 
 def preconditioner_for(costs: Costs, budget: float) -> tuple[Kind, int]:
     """Return the best kind that a budget buys, and how many columns of each output it factors."""
-    if costs.cholesky(costs.n_coupled * costs.width) <= budget:
+    whole = costs.cholesky(costs.n_coupled * costs.width)
+    # Woodbury's identity is as good unless rounding spoils it, and then the budget will grow.
+    is_undercut = (
+        costs.n_coupled == 1
+        and costs.problem.penalty.is_smooth
+        and budget <= costs.first_budget
+        and costs.woodbury() + tuning.WOODBURY_PASSES * costs.one_pass < whole
+    )
+    if whole <= budget and not is_undercut:
         return Kind.CHOLESKY, costs.width
     budget /= costs.n_coupled
     if costs.n_coupled > 1 and costs.cholesky(costs.width) <= budget:

@@ -24,6 +24,7 @@ PARTIAL_SHARE = 1 / 3  # of that goes to a partial factor, which only shortens t
 STEP_PASSES = 5  # that a Newton step takes besides: gradient, moments, margins and line search
 # What a sample adds to the exact step of the squared loss. Dense tables start warm, and add one.
 SAMPLED_QUADRATIC_PASSES = 4
+WOODBURY_PASSES = 2  # that it adds to a step: one to apply it, and one to check the result
 FACTORINGS_PER_STEP = 4  # that the active-set method takes under L1, as its active set changes
 SMOOTH_STEPS, BARRIER_STEPS = 8, 25  # Newton steps in a typical fit
 GROWTH = 4  # of a budget or a sample that has failed; the failures then cost a third of the last
@@ -42,7 +43,7 @@ ALIKE_COLUMNS = 0.9  # The rest live in a few rows, so no two steps or folds agr
 # SDCA takes this many passes, plus so many times its condition, mean(|x|^2) * curvature / (l2 * n).
 SDCA_PASSES, SDCA_PASSES_PER_CONDITION = 10, 2
 SDCA_LASSO_PASSES = 300  # under L1, where it solves a series of proximal problems
-SDCA_ROUNDS = 16  # of Python in each of its passes, since settled rows make sweeps short and many
+SDCA_ROUNDS = 150  # of Python in a fit, besides one a pass: its set-up, and the short last sweeps
 MOST_DOMINANT_COLUMNS = 32  # that SDCA whitens; each is as costly as one more non-zero in every row
 
 

@@ -13,9 +13,9 @@ from benchmarks.robustness import FAMILIES, quick_slice
 from fastsgd import SGDClassifier, SGDRegressor
 from fastsgd._objective.penalty import Penalty
 from fastsgd._objective.problem import Problem
-from fastsgd._solvers import assembly, sdca
+from fastsgd._solvers import assembly, sdca, tuning
 from fastsgd._solvers.costs import Costs
-from fastsgd._solvers.select import Method, Plan, select
+from fastsgd._solvers.select import Kind, Method, Plan, preconditioner_for, select
 from fastsgd.losses import get_loss
 
 L2, L1, NONE = Penalty(0, 1e-4), Penalty(1e-4, 0), Penalty(0, 0)
@@ -46,6 +46,9 @@ L2, L1, NONE = Penalty(0, 1e-4), Penalty(1e-4, 0), Penalty(0, 0)
         ("log_loss", L2, 10**5, 50_000, 11, 45, 1, False, "newton-cg"),
         ("log_loss", NONE, 10**5, 50_000, 11, 1, 1, True, "newton-cg"),
         ("log_loss", L1, 10**5, 50_000, 11, 1, 1, True, "proximal newton"),
+        ("hinge", L2, 2000, 900, 11, 1, 60, True, "sdca"),
+        ("hinge", L2, 300, 700, 11, 1, 60, True, "sdca"),
+        ("hinge", L2, 200, 800, 800, 1, 800, True, "newton-cg"),
         ("hinge", L1, 10**5, 50_000, 11, 1, 1, True, "sdca"),
         ("hinge", L2, 60_000, 784, 784, 10, 90, True, "sdca"),
         ("hinge", L2, 60_000, 784, 784, 10, 6e6, True, "newton-cg"),
@@ -55,6 +58,17 @@ def test_the_choice(loss, penalty, n_rows, width, entries, n_outputs, row_size, 
     problem = Problem(get_loss(loss), penalty, True)
     costs = Costs(problem, n_rows, width + 1, entries, n_outputs, entries < width, in_memory)
     assert select(costs, lambda: (np.full(width, row_size / width / 1e-4), 1.0)).method == method
+
+
+def test_few_rows_get_woodbury_until_it_fails():
+    costs = Costs(Problem(get_loss("hinge"), L2, True), 200, 801, 800, 1, False, True)
+    assert preconditioner_for(costs, costs.first_budget)[0] is Kind.WOODBURY
+    assert preconditioner_for(costs, costs.first_budget * tuning.GROWTH)[0] is Kind.CHOLESKY
+
+
+def test_sdca_is_not_tried_where_a_few_of_many_columns_dominate():
+    costs = Costs(Problem(get_loss("hinge"), L2, True), 2000, 3001, 11, 1, True, True)
+    assert select(costs, lambda: (np.geomspace(1e-2, 1e8, 3001), 1.0)).method == "newton-cg"
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -94,8 +108,10 @@ def test_sdca_on_dense_rows(fit_intercept):
     assert_optimal(task, model)
 
 
-def test_newton_takes_over_where_sdca_is_slow(monkeypatch):
+@pytest.mark.parametrize("newton_cost", [assembly.newton_cost, lambda costs: np.inf])
+def test_newton_takes_over_where_sdca_is_slow(monkeypatch, newton_cost):
     monkeypatch.setattr(assembly, "select", lambda *_: Plan(Method.SDCA))
+    monkeypatch.setattr(assembly, "newton_cost", newton_cost)
     task = Task(*raw_table(loss="hinge"), "hinge")
     model = fit(task)
     assert model.solver_ == "newton"
