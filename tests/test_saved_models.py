@@ -6,7 +6,7 @@ import joblib
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from saved_models.make import examples, margins
+from saved_models.make import examples, go_on, load, margins
 from support import assert_optimal, chunks, one_hot_table, plain_table, run_python
 
 from benchmarks.oracles import Task
@@ -24,7 +24,7 @@ CHANGED_METHOD = (
 
 
 def released(name):
-    return pickle.loads(pickle.loads(FIXTURES[0].with_stem(name).read_bytes())[0])
+    return load(FIXTURES[0].with_stem(name))
 
 
 def test_this_format_has_fixtures():
@@ -33,13 +33,12 @@ def test_this_format_has_fixtures():
 
 @pytest.mark.parametrize("path", FIXTURES, ids=lambda path: path.stem)
 def test_released_models_predict_and_resume(path):
-    saved, X, y, before, after = pickle.loads(path.read_bytes())
-    model = pickle.loads(saved)
+    model, X, y, before, after = load(path)
     assert_allclose(margins(model, X), before, rtol=1e-10)
     assert model.solver_
     assert model.get_params().keys() == type(model)().get_params().keys()
     model = pickle.loads(pickle.dumps(model))
-    resumed = margins(model.partial_fit(X, y), X)
+    resumed = margins(go_on(model, X, y), X)
     if path.stem in CHANGED_METHOD:
         assert np.linalg.norm(resumed - after) < np.linalg.norm(before - after)
     else:
@@ -48,7 +47,7 @@ def test_released_models_predict_and_resume(path):
 
 @pytest.mark.parametrize("name", CHANGED_METHOD)
 def test_released_models_go_on_to_the_optimum(name):
-    model = released(name)
+    model = released(name)[0]
     X, y = plain_table(20_000) if name == "format_1_loss_object" else one_hot_table(20_000, 160)
     is_classifier = isinstance(model, SGDClassifier)
     y = np.digitize(y, np.quantile(y, [0.3, 0.6])) if is_classifier else y
@@ -63,8 +62,7 @@ def test_released_models_go_on_to_the_optimum(name):
 
 
 def test_a_change_by_hand_to_a_released_model_is_seen():
-    model = released("format_1_mid_stream")
-    _, X, y, before, _ = pickle.loads(FIXTURES[0].with_stem("format_1_mid_stream").read_bytes())
+    model, X, y, before, _ = released("format_1_mid_stream")
     model.intercept_ = model.intercept_ + 1000
     assert np.mean(model.partial_fit(X[:1], y[:1]).predict(X) - before) > 500
 

@@ -8,10 +8,11 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import scipy.sparse as sp
 from support import one_hot_table, plain_table, raw_table
 
-from fastsgd import SGDClassifier, SGDRegressor, schedules
+from fastsgd import SGDClassifier, SGDClassifierCV, SGDRegressor, SGDRegressorCV, schedules
 from fastsgd._training.pickling import FORMAT_VERSION
 from fastsgd.losses import get_loss
 
@@ -56,12 +57,49 @@ def examples():
     X, y = raw_table(12, 301)
     model = SGDRegressor(random_state=0).partial_fit(X[:8], y[:8])
     yield "mid_stream_dense_wide", model, X[8:], y[8:]
+    X, y = raw_table(60, 2)
+    shop = np.resize(["north", "south", "7", None], 60)
+    frame = pd.DataFrame({"area": X[:, 0], "shop": shop, "year": X[:, 1]})
+    frame["floor"] = pd.Categorical(labels, [2, 1, 0, 5])
+    yield "frame", SGDRegressor(random_state=0).fit(frame[:50], y[:50]), frame[50:], y[50:]
+    frame["shop"] = pd.Categorical(shop)
+    model = SGDClassifier("log_loss", random_state=0)
+    model.partial_fit(frame[:50], y[:50] > 50, classes=[False, True])
+    yield "frame_mid_stream", model, frame[50:], y[50:] > 50
+
+
+def searches():
+    """These have no partial_fit, so their next chunk is a new fit."""
+    X, y = raw_table(60, 2)
+    frame = pd.DataFrame({"area": X[:, 0], "shop": np.resize(["north", "south"], 60)})
+    yield "regressor_cv", SGDRegressorCV(alphas=[1, 0.1], random_state=0).fit(frame, y), frame, -y
+    model = SGDClassifierCV("log_loss", alphas=[1, 0.1], cv=2, random_state=0)
+    yield "classifier_cv", model.fit(X, y > 50), X, y < 50
+
+
+def go_on(model, X, y):
+    return getattr(model, "partial_fit", model.fit)(X, y)
+
+
+def as_plain(X):
+    """A fixture must outlive the pandas that made it."""
+    if not isinstance(X, pd.DataFrame):
+        return X
+    categories = {name: X[name].cat.categories.tolist() for name in X.select_dtypes("category")}
+    return X.astype(object).where(X.notna(), None).to_dict("list"), categories
+
+
+def load(path):
+    saved, X, *rest = pickle.loads(path.read_bytes())
+    if isinstance(X, tuple):
+        X = pd.DataFrame(X[0]).astype({k: pd.CategoricalDtype(v) for k, v in X[1].items()})
+    return pickle.loads(saved), X, *rest
 
 
 if __name__ == "__main__":
-    for name, model, X, y in examples():
+    for name, model, X, y in (*examples(), *searches()):
         saved, before = pickle.dumps(model, 5), margins(model, X)
-        fixture = saved, X, y, before, margins(model.partial_fit(X, y), X)
+        fixture = saved, as_plain(X), y, before, margins(go_on(model, X, y), X)
         path = Path(__file__).parent / f"format_{FORMAT_VERSION}_{name}.pickle"
         if not path.exists():
             path.write_bytes(pickle.dumps(fixture, 5))
