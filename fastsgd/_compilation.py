@@ -2,10 +2,12 @@
 
 import hashlib
 import inspect
+import re
+import sys
 import types
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from functools import cache
 from typing import Annotated, Any, TypeAlias
 
 import numba
@@ -30,14 +32,20 @@ HELPER_FLAGS: dict[str, Any] = {
     "no_cfunc_wrapper": True,
 }
 
-_PACKAGE = Path(__file__).parent
-_SOURCES = [
-    Path(__file__),
-    _PACKAGE / "losses.py",
-    _PACKAGE / "_formulas.py",
-    *sorted(_PACKAGE.glob("kernels/*.py")),
-]
-_SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()
+_IMPORTED = re.compile(r"^from (fastsgd\S*) import", re.MULTILINE)
+
+
+@cache
+def _source_digest(name: str) -> str:
+    """Return a hash of a module's source, and of all fastsgd modules that it imports."""
+    module = sys.modules[name]
+    if hasattr(module, "__path__"):  # A package holds no compiled code itself.
+        return ""
+    source = inspect.getsource(module)
+    modules = (value.__name__ for value in vars(module).values() if inspect.ismodule(value))
+    imported = {*_IMPORTED.findall(source), *(m for m in modules if m.startswith("fastsgd."))}
+    digests = "".join(map(_source_digest, sorted(imported)))
+    return hashlib.sha256((source + digests).encode()).hexdigest()
 
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -56,7 +64,7 @@ def compile_cached(
     """
     config = numba.config
     target = (config.CPU_NAME, config.CPU_FEATURES, config.BOUNDSCHECK)
-    identity = f"{_SOURCE_DIGEST}{signature}{target}".encode()
+    identity = f"{_source_digest(function.__module__)}{signature}{target}".encode()
     renamed = types.FunctionType(function.__code__, function.__globals__)
     renamed.__qualname__ += "_" + hashlib.sha256(identity).hexdigest()[:16]
     cached = compiler(signature, cache=True, **FLAGS, **flags)
@@ -80,6 +88,7 @@ class Kernel:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
+        _source_digest(function.__module__)  # Now, while the files are those that were imported.
         self._variants: dict[tuple[Any, ...], Callable[..., Any]] = {}
         self._latest: Callable[..., Any] | None = None
 
