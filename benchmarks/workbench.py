@@ -11,7 +11,7 @@ from benchmarks.support.clock import best_seconds
 from benchmarks.support.figures import Figure, Target, ratio, tracker
 from benchmarks.support.sizes import label, rows
 from fastsgd import SGDRegressor, lr_range_test, minimize
-from fastsgd._compilation import Array
+from fastsgd._jit.compilation import Array
 from fastsgd.kernels import minibatch_epoch
 
 _N_ROWS, _N_COLUMNS, _SMALL_BATCH = 10_000, 100, 100

@@ -8,7 +8,7 @@ import numpy as np
 from joblib import cpu_count
 from numba.core import event
 
-from fastsgd._compilation import Array
+from fastsgd._jit.compilation import Array
 from fastsgd.datasets import load_houses
 from fastsgd.regressor import SGDRegressor
 from fastsgd.schedules import Schedule

@@ -9,13 +9,13 @@ from scipy.special import log_expit, softmax
 from sklearn.base import ClassifierMixin
 from sklearn.utils.metaestimators import available_if
 
-from fastsgd._base import BaseSGD
-from fastsgd._compilation import Array
-from fastsgd._data.blocks import Block
-from fastsgd._data.inputs import is_dask
-from fastsgd._data.sources import Source
-from fastsgd._data.targets import Labels, LabelWeights
-from fastsgd._training.partial_fit import partial_fit
+from fastsgd._design.blocks import Block
+from fastsgd._design.sources import Source
+from fastsgd._estimator.base import BaseSGD
+from fastsgd._estimator.partial_fit import partial_fit
+from fastsgd._input.inputs import is_dask
+from fastsgd._input.targets import Labels, LabelWeights
+from fastsgd._jit.compilation import Array
 from fastsgd.losses import Loss
 from fastsgd.schedules import Schedule
 

@@ -5,11 +5,11 @@ from typing import Any, NoReturn, Self
 import numpy as np
 import scipy.sparse as sp
 
-from fastsgd._base import BaseSGD
-from fastsgd._data.inputs import is_dask
-from fastsgd._training.blas import one_blas_thread
-from fastsgd._training.selection import read_alphas, select_and_fit
-from fastsgd._training.settings import CONSTRAINTS, check_parameter
+from fastsgd._estimator.base import BaseSGD
+from fastsgd._estimator.blas import one_blas_thread
+from fastsgd._estimator.selection import read_alphas, select_and_fit
+from fastsgd._estimator.settings import CONSTRAINTS, check_parameter
+from fastsgd._input.inputs import is_dask
 from fastsgd.classifier import SGDClassifier
 from fastsgd.losses import Loss
 from fastsgd.regressor import SGDRegressor

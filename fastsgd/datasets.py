@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastsgd._compilation import Array
+from fastsgd._jit.compilation import Array
 
 __all__ = ["load_houses"]
 

@@ -4,33 +4,21 @@ import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import cache, lru_cache
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numba
 import numpy as np
 from numba.core.errors import NumbaError
 
-from fastsgd import _formulas
-from fastsgd._compilation import FLAGS, Array, compile_cached
-from fastsgd._formulas import Ramp, Terms
+from fastsgd._jit import formulas
+from fastsgd._jit.compilation import FLAGS, Array, compile_cached
+from fastsgd._jit.formulas import Ramp, Terms
+from fastsgd._jit.loss_calls import FORMULA_SIGNATURE, SQUARED_ADDRESS, CompiledLoss
 
 __all__ = ["Loss", "get_loss"]
 
 Link: TypeAlias = Literal["identity", "log"]
 Targets: TypeAlias = Literal["real", "non-negative", "positive", "sign"]
-
-# Every formula has the arguments (y, z, parameter, width) and returns its terms.
-FORMULA_SIGNATURE = numba.types.UniTuple(numba.float64, 3)(*[numba.float64] * 4)
-SQUARED_ADDRESS = 0  # The kernels inline the squared loss and call the others by address.
-
-
-class CompiledLoss(NamedTuple):
-    """What a kernel needs to call a loss. It is valid in this process only."""
-
-    address: int
-    parameter: float
-    smooths_itself: bool
-
 
 _SQUARED = CompiledLoss(SQUARED_ADDRESS, 0.0, True)
 
@@ -159,12 +147,12 @@ def _compile_own(value: Any, derivative: Any) -> Any:
 
 @cache
 def _compile_built_in(formula: str) -> Any:
-    return compile_cached(numba.cfunc, getattr(_formulas, formula), FORMULA_SIGNATURE)
+    return compile_cached(numba.cfunc, getattr(formulas, formula), FORMULA_SIGNATURE)
 
 
 @cache
 def _jitted(formula: str) -> Callable[..., Terms]:
-    return numba.njit(**FLAGS)(getattr(_formulas, formula))
+    return numba.njit(**FLAGS)(getattr(formulas, formula))
 
 
 @dataclass(frozen=True)
@@ -210,7 +198,7 @@ class _BuiltIn(Loss):
 
     @property
     def ramps(self) -> list[Ramp]:
-        return _formulas.ramps_of(self.value.formula, self.value.parameter)
+        return formulas.ramps_of(self.value.formula, self.value.parameter)
 
     @property
     def has_bounded_slope(self) -> bool:

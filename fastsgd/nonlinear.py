@@ -8,17 +8,17 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.optimize import OptimizeResult
 
-from fastsgd._compilation import Array
-from fastsgd._data.inputs import read_numbers
-from fastsgd._solvers.plateau import Pace
-from fastsgd._solvers.scheduled import BLOW_UP
-from fastsgd._training.history import History
-from fastsgd._training.settings import check_parameter, draw_seed
+from fastsgd._estimator.history import History
+from fastsgd._estimator.settings import check_parameter, draw_seed
+from fastsgd._input.inputs import read_numbers
+from fastsgd._jit.compilation import Array
+from fastsgd._sgd.epochs import Span
+from fastsgd._sgd.examples import ExampleDescent
+from fastsgd._sgd.optimizers import OPTIMIZERS
+from fastsgd._sgd.plateau import Pace
+from fastsgd._sgd.scheduled import BLOW_UP
+from fastsgd._sgd.shuffle import Shuffle
 from fastsgd.exceptions import DivergenceError
-from fastsgd.kernels._epochs import Span
-from fastsgd.kernels._examples import ExampleDescent
-from fastsgd.kernels._optimizers import OPTIMIZERS
-from fastsgd.kernels._shuffle import Shuffle
 from fastsgd.schedules import Constant, InverseScaling, Schedule
 
 __all__ = ["minimize"]

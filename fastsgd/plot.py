@@ -11,10 +11,10 @@ import numpy as np
 import scipy.sparse as sp
 from sklearn.base import is_classifier
 
-from fastsgd._compilation import Array
-from fastsgd._data.inputs import column_names, read_features, read_numbers
-from fastsgd._training.settings import CONSTRAINTS, check_parameter, draw_seed
-from fastsgd.kernels._examples import ExampleDescent
+from fastsgd._estimator.settings import CONSTRAINTS, check_parameter, draw_seed
+from fastsgd._input.inputs import column_names, read_features, read_numbers
+from fastsgd._jit.compilation import Array
+from fastsgd._sgd.examples import ExampleDescent
 from fastsgd.nonlinear import check_finite, check_growth, read_examples, reference_loss, span_of
 from fastsgd.range_test import RangeTestResult
 from fastsgd.schedules import Constant, Schedule, rates_between

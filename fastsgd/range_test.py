@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from sklearn.utils.extmath import row_norms
 
-from fastsgd._base import BaseSGD
-from fastsgd._compilation import Array
-from fastsgd._data.blocks import Block
-from fastsgd._data.inputs import is_dask, read_block
-from fastsgd._data.sources import MemorySource
-from fastsgd._solvers.scheduled import BLOW_UP, ScheduledOptions
-from fastsgd._training.settings import CONSTRAINTS, Settings, check_parameter, draw_seed
-from fastsgd.kernels._epochs import run_epoch, summed_loss
-from fastsgd.kernels._matrices import entries_per_row
-from fastsgd.kernels._progress import Progress
-from fastsgd.kernels._slopes import row_loss
+from fastsgd._design.blocks import Block
+from fastsgd._design.sources import MemorySource
+from fastsgd._estimator.base import BaseSGD
+from fastsgd._estimator.settings import CONSTRAINTS, Settings, check_parameter, draw_seed
+from fastsgd._input.inputs import is_dask, read_block
+from fastsgd._jit.compilation import Array
+from fastsgd._jit.matrices import entries_per_row
+from fastsgd._sgd.epochs import run_epoch, summed_loss
+from fastsgd._sgd.progress import Progress
+from fastsgd._sgd.scheduled import BLOW_UP, ScheduledOptions
+from fastsgd._sgd.slopes import row_loss
 from fastsgd.losses import get_loss
 
 __all__ = ["RangeTestResult", "lr_range_test"]

@@ -7,13 +7,13 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import RegressorMixin
 
-from fastsgd._base import BaseSGD
-from fastsgd._compilation import Array
-from fastsgd._data.blocks import Block
-from fastsgd._data.inputs import is_dask
-from fastsgd._data.sources import Source
-from fastsgd._data.targets import Values
-from fastsgd._training.partial_fit import partial_fit
+from fastsgd._design.blocks import Block
+from fastsgd._design.sources import Source
+from fastsgd._estimator.base import BaseSGD
+from fastsgd._estimator.partial_fit import partial_fit
+from fastsgd._input.inputs import is_dask
+from fastsgd._input.targets import Values
+from fastsgd._jit.compilation import Array
 from fastsgd.losses import Loss, get_loss
 from fastsgd.schedules import Schedule
 

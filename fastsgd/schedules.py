@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fastsgd._compilation import Array
+from fastsgd._jit.compilation import Array
 
 __all__ = [
     "Chain",

@@ -8,8 +8,8 @@ from support import assert_optimal, parameters_of, plain_table, raw_table
 
 from benchmarks.oracles import Task
 from fastsgd import SGDClassifier, SGDRegressor
-from fastsgd.kernels import _descent as descent
-from fastsgd.kernels import _passes as passes
+from fastsgd._objective import loss_kernels as passes
+from fastsgd._sgd import descent
 from fastsgd.losses import CLASSIFICATION_LOSSES, REGRESSION_LOSSES, Loss, _jitted, get_loss
 
 NAMES = sorted({*REGRESSION_LOSSES, *CLASSIFICATION_LOSSES})

@@ -38,7 +38,7 @@ def test_a_second_process_compiles_nothing_unless_a_callee_has_changed(installed
     options = {"cwd": tmp_path, "NUMBA_CACHE_DIR": tmp_path / "cache"}
     assert run_python(ONE_STEP, **options) == "0.5 True"
     assert run_python(ONE_STEP, **options) == "0.5 False"
-    formulas = installed / "_formulas.py"
+    formulas = installed / "_jit" / "formulas.py"
     formulas.write_text(formulas.read_text().replace("= 1 / (1 + width)", "= 3 / (1 + width)"))
     assert run_python(ONE_STEP, **options) == "1.5 True"
 
@@ -54,7 +54,7 @@ def test_damaged_cache_files_are_replaced(tmp_path):
 
 def test_no_writable_cache(installed, tmp_path):
     # A file in a folder's place stops even the superuser, whom permissions would not.
-    blocked = installed / "kernels" / "__pycache__"
+    blocked = installed / "_sgd" / "__pycache__"
     blocked.touch()
     folders = dict.fromkeys(["NUMBA_CACHE_DIR", "HOME", "XDG_CACHE_HOME"], blocked)
     assert run_python(ONE_STEP, cwd=tmp_path, **folders) == "0.5 True"

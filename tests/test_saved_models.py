@@ -11,7 +11,7 @@ from support import assert_optimal, chunks, one_hot_table, plain_table, run_pyth
 
 from benchmarks.oracles import Task
 from fastsgd import SGDClassifier, SGDRegressor
-from fastsgd._training.pickling import FORMAT_VERSION
+from fastsgd._estimator.pickling import FORMAT_VERSION
 
 FIXTURES = sorted(Path(__file__).parent.glob("saved_models/*.pickle"))
 # Since these were saved, FTRL was replaced, and a Newton step's prior was given a limit.

@@ -5,11 +5,11 @@ from functools import cached_property
 import numpy as np
 from scipy.optimize import brentq
 
-from fastsgd._compilation import Array
-from fastsgd._data.dataset import Dataset
-from fastsgd._data.table import targets_of
+from fastsgd._design.dataset import Dataset
+from fastsgd._design.table import targets_of
+from fastsgd._jit.compilation import Array
 from fastsgd._objective.datafit import Envelope
-from fastsgd._objective.problem import Problem
+from fastsgd._objective.penalty import Problem
 
 _SURE_MARGIN = 80.0  # The log loss at this margin is below the square of the rounding error.
 _FENCE = 3.0  # A target this many interquartile ranges beyond a quartile is far out (Tukey, 1977).

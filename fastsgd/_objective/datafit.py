@@ -8,12 +8,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fastsgd._compilation import Array
-from fastsgd._data.design import RowSet
-from fastsgd._data.table import Table
-from fastsgd.kernels._barrier import barrier_terms, step_duals
-from fastsgd.kernels._matrices import NO_VALUES
-from fastsgd.kernels._passes import Smoothing, row_terms
+from fastsgd._design.design import RowSet
+from fastsgd._design.table import Table
+from fastsgd._jit.compilation import Array
+from fastsgd._jit.matrices import NO_VALUES
+from fastsgd._objective.barrier import barrier_terms, step_duals
+from fastsgd._objective.loss_kernels import Smoothing, row_terms
 from fastsgd.losses import Loss
 
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastsgd._compilation import Array
-from fastsgd._data.dataset import Dataset
-from fastsgd._data.design import RowSet
-from fastsgd._data.table import Table
+from fastsgd._design.dataset import Dataset
+from fastsgd._design.design import RowSet
+from fastsgd._design.table import Table
+from fastsgd._jit.compilation import Array
 from fastsgd._objective.datafit import Datafit, Terms
+from fastsgd._objective.passes import Job, Minibatch, Task
 from fastsgd._objective.penalty import ColumnPenalty
 from fastsgd._objective.requests import Gradient, HessianProduct, Margins, Snapshot
-from fastsgd._objective.scheduling import Job, Minibatch, Task
 
 _SLICE_MARGINS = 1 << 15  # The arrays that a loss makes of this many margins stay in L2.
 _LOSS_IN_ENTRIES = 16  # The loss of a margin costs about as much as reading this many entries.

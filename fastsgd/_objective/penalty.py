@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastsgd._compilation import Array
-from fastsgd._data.dataset import Dataset
+from fastsgd._design.dataset import Dataset
+from fastsgd._jit.compilation import Array
+from fastsgd.losses import Loss
 
 
 class Penalty(NamedTuple):
@@ -100,3 +101,11 @@ class ColumnPenalty:
 
 def soft_threshold(values: Array, thresholds: Array | float) -> Array:
     return values - np.clip(values, -thresholds, thresholds)
+
+
+class Problem(NamedTuple):
+    """sum(s * loss(y, x . w + b)) / sum(s) + penalty(w)."""
+
+    loss: Loss
+    penalty: Penalty
+    fit_intercept: bool

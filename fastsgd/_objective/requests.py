@@ -7,16 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from fastsgd._compilation import Array
-from fastsgd._data.column_design import ColumnDesign
-from fastsgd._data.design import RowSet, listed
-from fastsgd._data.table import Table
+from fastsgd._design.column_design import ColumnDesign
+from fastsgd._design.design import RowSet, listed
+from fastsgd._design.table import Table
+from fastsgd._jit.compilation import Array
+from fastsgd._jit.lanes import padded, padded_zeros
+from fastsgd._jit.quads import QUAD, moment_sums
 from fastsgd._objective.datafit import Barrier, Datafit, Envelope
-from fastsgd._objective.scheduling import Answer, Minibatch, Request
-from fastsgd.kernels._column_pass import BLOCK_ROWS, column_gradient_pass
-from fastsgd.kernels._lanes import padded, padded_zeros
-from fastsgd.kernels._passes import gradient_pass
-from fastsgd.kernels._quads import QUAD, moment_sums
+from fastsgd._objective.loss_kernels import BLOCK_ROWS, column_gradient_pass, gradient_pass
+from fastsgd._objective.passes import Answer, Minibatch, Request
 
 
 @dataclass(frozen=True)

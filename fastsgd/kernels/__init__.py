@@ -4,8 +4,8 @@ The estimators run on these same loops. The serial ones can also be called from
 inside an ``@njit`` function.
 """
 
+from fastsgd._sgd.shuffle import shuffled_order
 from fastsgd.kernels import _njit_support  # noqa: F401  (registers the overloads)
 from fastsgd.kernels._public import full_batch_step, minibatch_epoch, parallel_epoch, sgd_epoch
-from fastsgd.kernels._shuffle import shuffled_order
 
 __all__ = ["full_batch_step", "minibatch_epoch", "parallel_epoch", "sgd_epoch", "shuffled_order"]

@@ -3,7 +3,7 @@
 import numpy as np
 from numba.extending import register_jitable
 
-from fastsgd._compilation import Array
+from fastsgd._jit.compilation import Array
 
 DIVERGED = (
     "The descent diverged: the loss or the coefficients are no longer finite. "

@@ -6,7 +6,15 @@ import numpy as np
 from numba import njit, types
 from numba.extending import overload, register_jitable
 
-from fastsgd._compilation import FLAGS
+from fastsgd._jit.compilation import FLAGS
+from fastsgd._jit.lanes import WIDTH
+from fastsgd._jit.loss_calls import SQUARED_ADDRESS, CompiledLoss
+from fastsgd._jit.quads import QUAD
+from fastsgd._sgd.descent import Rule, descend
+from fastsgd._sgd.gradients import OneRow, Summed
+from fastsgd._sgd.layouts import OneOutput
+from fastsgd._sgd.optimizers import SGD
+from fastsgd._sgd.truncation import LEDGER_WIDTH, Lasso
 from fastsgd.exceptions import DivergenceError
 from fastsgd.kernels._arguments import (
     DIVERGED,
@@ -16,15 +24,7 @@ from fastsgd.kernels._arguments import (
     check_steps,
     check_weights,
 )
-from fastsgd.kernels._descent import Rule, descend
-from fastsgd.kernels._gradients import OneRow, Summed
-from fastsgd.kernels._lanes import WIDTH
-from fastsgd.kernels._models import OneOutput
-from fastsgd.kernels._optimizers import SGD
 from fastsgd.kernels._public import full_batch_step, minibatch_epoch, sgd_epoch
-from fastsgd.kernels._quads import QUAD
-from fastsgd.kernels._truncation import LEDGER_WIDTH, Lasso
-from fastsgd.losses import SQUARED_ADDRESS, CompiledLoss
 
 # Not inlined: the caller's own compile flags must not reach the loop.
 _descend = njit(_nrt=False, **FLAGS)(descend.function)

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from fastsgd._compilation import Array
+from fastsgd._jit.compilation import Array
+from fastsgd._jit.matrices import NO_VALUES, as_contiguous, as_matrix, refuse_non_finite
+from fastsgd._jit.threads import MAX_THREADS
+from fastsgd._sgd.descent import Rule
+from fastsgd._sgd.epochs import MERGES, Span, run_epoch
+from fastsgd._sgd.progress import Progress
 from fastsgd.exceptions import DivergenceError
 from fastsgd.kernels import _arguments as arguments
-from fastsgd.kernels._descent import Rule
-from fastsgd.kernels._epochs import MERGES, Span, run_epoch
-from fastsgd.kernels._matrices import NO_VALUES, as_contiguous, as_matrix, refuse_non_finite
-from fastsgd.kernels._progress import Progress
-from fastsgd.kernels._threads import MAX_THREADS
 from fastsgd.losses import Loss, get_loss
 from fastsgd.schedules import rates_between
 

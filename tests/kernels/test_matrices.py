@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from fastsgd.kernels._matrices import as_matrix
+from fastsgd._jit.matrices import as_matrix
 
 
 @pytest.mark.bounds

@@ -12,12 +12,12 @@ from sklearn.linear_model import LogisticRegression
 from support import chunks, plain_table
 
 from fastsgd import SGDClassifier, SGDRegressor, lr_range_test
-from fastsgd._data.blocks import Block
-from fastsgd._data.sources import MemorySource
-from fastsgd._data.targets import Labels
-from fastsgd._solvers.scheduled import scheduled_solvers
-from fastsgd._training.loop import models_of
-from fastsgd._training.settings import Settings
+from fastsgd._design.blocks import Block
+from fastsgd._design.sources import MemorySource
+from fastsgd._estimator.loop import models_of
+from fastsgd._estimator.settings import Settings
+from fastsgd._input.targets import Labels
+from fastsgd._sgd.scheduled import scheduled_solvers
 
 IN_ORDER = {"shuffle": False, "tol": None, "max_iter": 3, "learning_rate": "constant", "eta0": 0.1}
 EXACT = {"rtol": 1e-8, "atol": 1e-10}

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from fastsgd._sgd.shuffle import Shuffle
 from fastsgd.kernels import sgd_epoch, shuffled_order
-from fastsgd.kernels._shuffle import Shuffle
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1000, 3), (300_001, 4), (70_003, 100)])

@@ -13,7 +13,7 @@ import scipy.sparse as sp
 from support import one_hot_table, plain_table, raw_table
 
 from fastsgd import SGDClassifier, SGDClassifierCV, SGDRegressor, SGDRegressorCV, schedules
-from fastsgd._training.pickling import FORMAT_VERSION
+from fastsgd._estimator.pickling import FORMAT_VERSION
 from fastsgd.losses import get_loss
 
 

@@ -8,7 +8,7 @@ from support import assert_optimal, fit, one_hot_table, raw_table, text_table
 
 from benchmarks.oracles import Task
 from fastsgd import SGDClassifier, SGDRegressor
-from fastsgd._solvers import assembly
+from fastsgd._batch import assembly
 
 
 @pytest.fixture

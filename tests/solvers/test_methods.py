@@ -11,11 +11,11 @@ from support import assert_optimal, chunks, fit, one_hot_table, raw_table, text_
 from benchmarks.oracles import Task
 from benchmarks.robustness import FAMILIES, quick_slice
 from fastsgd import SGDClassifier, SGDRegressor
-from fastsgd._objective.penalty import Penalty
-from fastsgd._objective.problem import Problem
-from fastsgd._solvers import assembly, sdca, tuning
-from fastsgd._solvers.costs import Costs
-from fastsgd._solvers.select import Kind, Method, Plan, preconditioner_for, select
+from fastsgd._batch import assembly, tuning
+from fastsgd._batch.costs import Costs
+from fastsgd._batch.plan import Kind, Method, Plan, preconditioner_for, select
+from fastsgd._batch.sdca import solver as sdca
+from fastsgd._objective.penalty import Penalty, Problem
 from fastsgd.losses import get_loss
 
 L2, L1, NONE = Penalty(0, 1e-4), Penalty(1e-4, 0), Penalty(0, 0)

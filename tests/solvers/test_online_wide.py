@@ -19,7 +19,7 @@ from support import assert_optimal, chunks, learned_state, raw_table
 
 from benchmarks.oracles import Task
 from fastsgd import SGDClassifier, SGDRegressor
-from fastsgd._solvers.online.column_table import ColumnTable
+from fastsgd._online.ftrl.column_table import ColumnTable
 
 
 def hashed(n, width, n_classes, seed=0):

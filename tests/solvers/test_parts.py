@@ -8,18 +8,18 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from benchmarks.oracles import Task
-from fastsgd._data.design import DenseDesign, SparseDesign
-from fastsgd._data.sources import StreamSource
-from fastsgd._data.table import Table
+from fastsgd._batch.newton.preconditioners.cholesky import PartialCholesky
+from fastsgd._batch.newton.preconditioners.roots import root_of
+from fastsgd._batch.newton.proximal_kernels import drop_columns
+from fastsgd._design.design import DenseDesign, SparseDesign
+from fastsgd._design.sources import StreamSource
+from fastsgd._design.table import Table
+from fastsgd._jit.matrices import as_matrix
 from fastsgd._objective.datafit import Barrier, Multinomial
 from fastsgd._objective.objective import Moments
+from fastsgd._objective.passes import Job, run
 from fastsgd._objective.penalty import ColumnPenalty
 from fastsgd._objective.requests import Margins
-from fastsgd._objective.scheduling import Job, run
-from fastsgd._solvers.preconditioners.cholesky import PartialCholesky
-from fastsgd._solvers.preconditioners.roots import root_of
-from fastsgd.kernels._factors import drop_columns
-from fastsgd.kernels._matrices import as_matrix
 from fastsgd.losses import CLASSIFICATION_LOSSES, MULTINOMIAL, REGRESSION_LOSSES, get_loss
 
 RAMPS = [

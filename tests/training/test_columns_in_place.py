@@ -12,9 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import raw_table
 
 from fastsgd import SGDClassifier, SGDRegressor
-from fastsgd._data import column_design, column_matrix
-from fastsgd._data.column_matrix import ColumnMatrix
-from fastsgd._data.inputs import read_features
+from fastsgd._design import column_design, column_matrix
+from fastsgd._design.column_matrix import ColumnMatrix
+from fastsgd._input.inputs import read_features
 
 generator = np.random.default_rng(0)
 N = 1500

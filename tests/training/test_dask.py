@@ -95,7 +95,7 @@ def test_faults_are_named():
 
 
 def test_a_cluster_gives_the_same_bits_even_if_a_worker_is_killed(monkeypatch):
-    from fastsgd._data.dask_source import DaskSource
+    from fastsgd._input.dask_source import DaskSource
 
     task = sorted_task("poisson")
     data, model = partitioned(task.X, task.y), estimator_for(task, random_state=0)

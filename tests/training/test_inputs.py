@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import learned_state, parameters_of, raw_table
 
 from fastsgd import SGDRegressor
-from fastsgd._data.inputs import read_block, read_features
+from fastsgd._input.inputs import read_block, read_features
 
 generator = np.random.default_rng(0)
 X = np.column_stack([generator.integers(0, 90, (60, 2)), generator.random(60) < 0.5]).astype(float)

@@ -11,7 +11,7 @@ from sklearn.preprocessing import normalize, scale
 from support import chunks, one_hot_table
 
 from fastsgd import PenaltyWarning, SGDClassifier, SGDRegressor, SGDRegressorCV
-from fastsgd._training import penalty_warning
+from fastsgd._estimator import penalty_warning
 
 pytestmark = pytest.mark.filterwarnings("error::fastsgd.PenaltyWarning")
 

@@ -9,8 +9,8 @@ from support import assert_optimal, chunks, learned_state, one_hot_table, plain_
 from benchmarks.oracles import Task
 from benchmarks.robustness import estimator_for
 from fastsgd import SGDClassifier, SGDRegressor
-from fastsgd._data.blocks import Block, coalesced
-from fastsgd.kernels._matrices import as_matrix
+from fastsgd._design.blocks import Block, coalesced
+from fastsgd._jit.matrices import as_matrix
 
 
 @pytest.mark.parametrize("loss", ["squared_error", "poisson", "log_loss", "hinge", "quantile"])

@@ -1,0 +1,1 @@
+"""The methods that may read all rows many times, and the choice among them."""

@@ -1,0 +1,247 @@
+"""Putting together the solver of each problem, from what all of them share."""
+
+import math
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fastsgd._batch.costs import Costs
+from fastsgd._batch.newton.loop import Newton
+from fastsgd._batch.newton.preconditioners.building import Builder, Shared
+from fastsgd._batch.newton.proximal import ProximalSteps
+from fastsgd._batch.newton.smoothing import smoothing_for
+from fastsgd._batch.newton.steps import LinearSteps
+from fastsgd._batch.newton.warm_start import averaged_sgd
+from fastsgd._batch.options import AutomaticOptions, Verdict
+from fastsgd._batch.plan import Method, newton_cost, select, subsample_rows
+from fastsgd._batch.sdca.metric import ProximalMetric
+from fastsgd._batch.sdca.solver import ProxSDCA
+from fastsgd._design.dataset import LARGEST, SMALLEST, Dataset
+from fastsgd._jit.compilation import Array
+from fastsgd._objective.baseline import Baseline, MultinomialBaseline
+from fastsgd._objective.datafit import Datafit, Envelope, Multinomial
+from fastsgd._objective.objective import Iterate, Moments, Objective
+from fastsgd._objective.passes import Task, run
+from fastsgd._objective.penalty import Problem
+from fastsgd._objective.requests import Snapshot
+from fastsgd._objective.tolerance import Tolerance
+
+ProblemSolver: TypeAlias = Newton | ProxSDCA
+
+_MOST_SUBSAMPLE_EPOCHS = 10
+
+
+class Assembly:
+    """A problem is one output, or under the multinomial loss all of them."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        problem: Problem,
+        options: AutomaticOptions,
+        is_subsample: bool = False,
+    ) -> None:
+        self.dataset, self._problem, self._options, self._is_subsample = (
+            dataset,
+            problem,
+            options,
+            is_subsample,
+        )
+        self.objective = Objective(dataset, problem.penalty.over(dataset, problem.fit_intercept))
+        shape = dataset.n_rows, dataset.width, dataset.row_entries, dataset.n_outputs
+        self.costs = Costs(problem, *shape, dataset.sparse, dataset.in_memory)
+        self.n_problems = dataset.n_outputs // self.costs.n_coupled
+        self.baselines = [
+            MultinomialBaseline(dataset, problem)
+            if self.costs.n_coupled > 1
+            else Baseline(dataset, problem, k)
+            for k in range(self.n_problems)
+        ]
+        self.plan = select(self.costs, self._scales)
+        self.shared = Shared()
+        self._metrics: dict[int, ProximalMetric] = {}
+        self.builders = [
+            Builder(self.objective, self.costs, options.seed, self.shared)
+            for _ in range(self.costs.n_hessians)
+        ]
+        self.builders *= self.n_problems // self.costs.n_hessians
+        self._constant_moments: Moments | None = None
+
+    def solver(self, k: int, start: Array | None) -> Task[ProblemSolver]:
+        """Return the solver of problem k, ready for its first epoch."""
+        has_fixed_intercept = (
+            start is not None and not self._problem.fit_intercept and start[:, -1].any()
+        )
+        if self.plan.method is Method.SDCA and not has_fixed_intercept and self._suits_sdca:
+            most_passes = newton_cost(self.costs) / self.costs.sdca_pass * 2
+            tolerance = yield from self._tolerance(k, None)
+            return ProxSDCA(
+                self.objective,
+                self._datafit(k),
+                self._metric,
+                tolerance,
+                self._options.seed,
+                most_passes,
+            )
+        return (yield from self.newton(k, start))
+
+    def newton(self, k: int, start: Array | None) -> Task[Newton]:
+        is_warm, datafit, baseline = start is not None, self._datafit(k), self.baselines[k]
+        smoothing = smoothing_for(self.objective, baseline, datafit)
+        datafit = smoothing.first(datafit)
+        if start is None and self._subsample:
+            start = yield from self._subsample_warm_start(k, datafit)
+        point, tolerance = yield from self._first_point(k, datafit, start)
+        self._check_columns(point)
+        if not self._problem.penalty.is_smooth:
+            steps: Any = ProximalSteps(
+                self.objective, self.costs, self.builders[k], self._options.seed
+            )
+        else:
+            steps = LinearSteps(
+                self.objective, self.costs, self.builders[k], self._options, self._is_subsample
+            )
+        solver = Newton(self.objective, point, steps, smoothing, tolerance)
+        del point
+        yield from solver.start(is_warm)
+        return solver
+
+    def _first_point(
+        self, k: int, datafit: Datafit, start: Array | None
+    ) -> Task[tuple[Iterate, Tolerance]]:
+        """Begin at the start, unless the constant model is far better."""
+        if start is not None:
+            point, tolerance = (
+                (yield from self._iterate(k, datafit, start)),
+                (yield from self._tolerance(k, None)),
+            )
+            keeps_intercept = not self._problem.fit_intercept and start[:, -1].any()
+            if point.is_finite and (
+                keeps_intercept or point.objective <= 2 * tolerance.constant_loss
+            ):
+                return point, tolerance
+        constant = np.zeros((self.costs.n_coupled, self.dataset.width))
+        constant[:, -1] = self.baselines[k].intercepts
+        point = yield from self._iterate(k, datafit, constant)
+        return point, (yield from self._tolerance(k, point.objective))
+
+    def _scales(self) -> tuple[Array, float]:
+        """Return each column's mean square over its L2 penalty, and the loss's natural width."""
+        sizes, l2 = self.dataset.column_sizes[:-1], self.objective.penalty.l2[:-1]
+        return np.where(sizes > 0, sizes / l2, 0.0), self.baselines[0].natural_width
+
+    def _datafit(self, k: int) -> Datafit:
+        kind = Multinomial if self.costs.n_coupled > 1 else Envelope
+        return kind(self._problem.loss, k, 1 / self.dataset.targets.weight)
+
+    def _tolerance(self, k: int, constant_loss: float | None) -> Task[Tolerance]:
+        baseline, dataset = self.baselines[k], self.dataset
+        if constant_loss is None and (constant_loss := baseline.exact_loss) is None:
+            constant_loss = yield from self.objective.constant_loss(
+                self._datafit(k), baseline.intercepts
+            )
+        return Tolerance(
+            self._options.tol or 0.0,
+            baseline,
+            constant_loss,
+            min(dataset.width / dataset.n_rows, 1.0),
+        )
+
+    def _iterate(self, k: int, datafit: Datafit, model: Array) -> Task[Iterate]:
+        """Measure a first model. This pass is also the check on X."""
+        loss, margins = datafit.loss, None
+        penalty = self.objective.penalty
+        model = penalty.nearest_allowed(model)
+        if len(model) > 1:  # Moving all classes alike changes no probability.
+            model -= model.mean(axis=0) * (penalty.free & ~penalty.has_kink)
+        if self.dataset.in_memory and not (loss.constant_hessian or subsample_rows(self.costs)):
+            margins = yield from self.objective.margins(model)
+        snapshot = Snapshot(datafit, model, margins)
+        if not loss.constant_hessian or k == 0:
+            point = yield from self.objective.at(snapshot)
+            self._constant_moments = point.moments if loss.constant_hessian else None
+            return point
+        point = yield from self.objective.at(snapshot, Moments(model, model))
+        while self._constant_moments is None:  # The first output measures them for all.
+            yield None
+        return replace(point, moments=self._constant_moments)
+
+    def _check_columns(self, point: Iterate) -> None:
+        if not point.is_finite:
+            self.dataset.refuse_non_finite()
+        # The gradient shows the size of a column even where its square underflows.
+        by_gradient = np.abs(point.gradient) / (np.sqrt(point.squared_slope) or np.inf)
+        sizes = np.maximum(np.sqrt(point.moments.second / point.moments.total), by_gradient).max(
+            axis=0
+        )[:-1]
+        if np.isfinite(point.squared_slope):
+            self.dataset.refuse_columns(~(sizes < LARGEST), "too large")
+        if not point.is_finite:
+            raise ValueError("The loss is not finite for a constant model. Check y and the loss.")
+        if not self.objective.penalty.covers_all:
+            self.dataset.refuse_columns((sizes > 0) & (sizes < SMALLEST), "too small")
+
+    def _metric(self, level: int) -> ProximalMetric:
+        if level not in self._metrics:
+            width = self.baselines[0].natural_width
+            self._metrics[level] = ProximalMetric(self.objective, self.plan.dominant, width, level)
+        return self._metrics[level]
+
+    @cached_property
+    def _suits_sdca(self) -> bool:
+        """False if X holds values that only Newton's method can handle, or explain."""
+        return math.isfinite(self._metric(0).facts.sum())
+
+    @cached_property
+    def _subsample(self) -> "Assembly | None":
+        size = subsample_rows(self.costs) if self._options.batch_size == "auto" else 0
+        if not size or self._is_subsample:
+            return None
+        rows = np.sort(
+            self.dataset.table.generator(self._options.seed, 1).choice(
+                self.dataset.n_rows, size, False
+            )
+        )
+        subset = self.dataset.subset(rows)
+        options = self._options._replace(tol=subset.width / size / 4)
+        if not subset.targets.weight:
+            return None
+        subsample = Assembly(subset, self._problem, options, True)
+        for builder in subsample.builders:  # What it builds will serve the whole table.
+            builder.budget = self.costs.first_budget
+        return subsample
+
+    @cached_property
+    def _subsample_models(self) -> list[Array | None]:
+        subsample = self._subsample
+        assert subsample is not None
+
+        def solve(k: int) -> Task[Array | None]:
+            solver = yield from subsample.newton(k, None)
+            for _ in range(_MOST_SUBSAMPLE_EPOCHS):
+                yield from solver.epoch()
+                if solver.verdict is Verdict.CONVERGED:
+                    return solver.model
+            return None
+
+        try:
+            return run(subsample.dataset.source, map(solve, range(self.n_problems)))
+        except ValueError:  # If it is the table's fault, the first pass will say so.
+            return [None] * self.n_problems
+
+    def _subsample_warm_start(self, k: int, datafit: Datafit) -> Task[Array | None]:
+        """Solve a sample, then descend on more rows with its preconditioner."""
+        subsample, model = self._subsample, self._subsample_models[k]
+        assert subsample is not None
+        preconditioner = subsample.builders[k].kept
+        if model is None or preconditioner is None:
+            return None
+        self.builders[k].adopt(subsample.builders[k])
+        start = Snapshot(datafit, model)
+        return (
+            yield from averaged_sgd(
+                self.objective, start, preconditioner, subsample.dataset.n_rows, self._options.seed
+            )
+        )

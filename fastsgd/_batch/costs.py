@@ -1,0 +1,119 @@
+"""Estimates of what the parts of a fit cost, in nanoseconds, from the shape of the problem."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from fastsgd._batch import tuning
+from fastsgd._objective.penalty import Problem
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Each is the share of one Hessian. Under the squared loss all outputs have the same one."""
+
+    problem: Problem
+    n_rows: int
+    width: int
+    row_entries: float
+    n_outputs: int
+    sparse: bool
+    in_memory: bool
+
+    @property
+    def n_coupled(self) -> int:
+        """The outputs in one problem."""
+        return self.n_outputs if self.problem.loss.is_multiclass else 1
+
+    @property
+    def n_hessians(self) -> int:
+        return 1 if self.problem.loss.constant_hessian else self.n_outputs // self.n_coupled
+
+    @property
+    def suits_svrg(self) -> bool:
+        """Uniform minibatches need rows at hand, and curvature that is spread over many of them."""
+        simple = self.n_coupled == 1 and not (
+            self.problem.loss.is_piecewise or not self.problem.penalty.is_smooth
+        )
+        return simple and self.in_memory
+
+    @cached_property
+    def read(self) -> float:
+        """One pass for one output."""
+        entry = tuning.SPARSE_ENTRY if self.sparse else tuning.DENSE_ENTRY
+        return self.n_rows * (self.row_entries * entry + tuning.ROW)
+
+    @property
+    def sdca_pass(self) -> float:
+        """One sweep for one output, in random order, with its share of the checks."""
+        return self.read + self.n_rows * tuning.DUAL_STEP + tuning.ROUND
+
+    @cached_property
+    def one_pass(self) -> float:
+        total = self.read * (1 + tuning.FURTHER_OUTPUT * (self.n_outputs - 1))
+        total += self.n_rows * self.row_entries * tuning.STREAMED_ENTRY * (not self.in_memory)
+        total += self.n_outputs * (tuning.ROUND + self.width * tuning.VECTOR_ENTRY)
+        return total / self.n_hessians
+
+    @property
+    def first_budget(self) -> float:
+        """What one Newton step costs under a cheap preconditioner."""
+        loss = self.problem.loss
+        passes = tuning.BARRIER_PASSES if loss.is_piecewise else tuning.SMOOTH_PASSES
+        return self.one_pass * (tuning.QUADRATIC_PASSES if loss.constant_hessian else passes)
+
+    def gram_row(self, n_columns: int, n_others: float) -> float:
+        """One row's part in the products of some columns with others."""
+        dense = (
+            n_columns * n_others * tuning.MULTIPLY_ADD
+            + min(self.width, 4 * n_columns + n_others) * tuning.COPIED_ENTRY
+        )
+        pairs = self.row_entries * (1 + min(self.row_entries / 2, n_columns))
+        entrywise = self.sparse and n_columns <= self.width
+        return tuning.ROW + (min(dense, pairs * tuning.COPIED_ENTRY) if entrywise else dense)
+
+    def sample_rows(self, n_columns: int, growth: float = 1.0) -> float:
+        """Return how many rows a factor is built from; infinity for all."""
+        per_row = self.gram_row(n_columns, n_columns / 2)
+        size = max(
+            tuning.SAMPLE_ROWS_PER_COLUMN * n_columns,
+            tuning.SAMPLE_ENTRIES / min(self.row_entries, n_columns),
+        )
+        if not (self.suits_svrg or (self.problem.loss.is_piecewise and self.in_memory)):
+            # Only passes make up for a poor sample.
+            size = max(size, self.one_pass / self.n_coupled / per_row)
+        size *= growth
+        is_cold_quadratic = self.sparse and self.problem.loss.constant_hessian
+        extra_passes = tuning.SAMPLED_QUADRATIC_PASSES if is_cold_quadratic else 1
+        pays = (self.n_rows - size) * per_row > extra_passes * self.one_pass / self.n_coupled
+        return size if self.n_rows > 2 * size and pays else math.inf
+
+    def cholesky(self, n_columns: int) -> float:
+        if n_columns > tuning.MOST_FACTORED:
+            return math.inf
+        rows = min(self.sample_rows(n_columns), self.n_rows)
+        return rows * self.gram_row(n_columns, n_columns / 2) + _factor(n_columns)
+
+    def partial_cholesky(self, n_columns: int) -> float:
+        entries = n_columns * self.width
+        if entries * self.n_hessians * self.n_coupled > tuning.MOST_PARTIAL_ENTRIES:
+            return math.inf
+        products = self.n_rows * self.gram_row(n_columns, self.width)
+        # Every iteration reads the factor twice, and a step takes ten or so.
+        use = 20 * tuning.DENSE_ENTRY + tuning.MATRIX_ENTRY + 2 * n_columns * tuning.MULTIPLY_ADD
+        return products + entries * use + _factor(n_columns)
+
+    def woodbury(self) -> float:
+        wide = self.n_rows < self.width and self.n_rows <= tuning.MOST_FACTORED
+        if not (wide and self.in_memory and self.problem.penalty.l2):
+            return math.inf
+        pair = self.row_entries * tuning.MULTIPLY_ADD / 2
+        if self.sparse:
+            pair = (1 + self.row_entries**2 / self.width) * tuning.ROW
+        # The products of the rows serve all Hessians, and all steps.
+        n_uses = 1 if self.problem.loss.constant_hessian else self.n_outputs * tuning.SMOOTH_STEPS
+        return self.n_rows**2 * pair / n_uses + _factor(self.n_rows)
+
+
+def _factor(size: int) -> float:
+    return size**2 * (tuning.MATRIX_ENTRY + size * tuning.MULTIPLY_ADD / 3)

@@ -1,0 +1,1 @@
+"""One Newton loop, and the ways to find its step."""

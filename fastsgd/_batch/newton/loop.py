@@ -1,0 +1,221 @@
+"""Newton's method with a line search. The methods in `select` differ in how they find its step."""
+
+from collections import deque
+from dataclasses import replace
+
+import numpy as np
+
+from fastsgd._batch.newton.line_search import Line, Trial, line_search
+from fastsgd._batch.newton.smoothing import Before, Unsmoothed
+from fastsgd._batch.newton.steps import Step, StepFinder
+from fastsgd._batch.options import Verdict
+from fastsgd._jit.compilation import Array
+from fastsgd._objective.datafit import Barrier, Datafit
+from fastsgd._objective.objective import Iterate, Moments, Objective
+from fastsgd._objective.passes import Task
+from fastsgd._objective.requests import Snapshot
+from fastsgd._objective.tolerance import SUM_ERROR, Tolerance
+
+# Steps without any progress before the gradient is taken for rounding noise, and before giving up.
+_STUCK, _STALLED = 4, 16
+_UNMEASURABLE = 1e-9  # of the objective: a gain that idle steps on a poor factor may fail to find
+_NOISE_MARGIN = 30  # The estimate of the rounding noise may be this much too low.
+# An exact step on a matrix with a condition below 1e9 gains what it predicts to this precision.
+_PREDICTION_ERROR = 1e-6
+
+
+class Newton:
+    """One problem. An epoch takes a step, then finds the next, whose size bounds the excess."""
+
+    _step: Step
+
+    def __init__(
+        self,
+        objective: Objective,
+        point: Iterate,
+        steps: StepFinder,
+        smoothing: Unsmoothed,
+        tolerance: Tolerance,
+    ) -> None:
+        self._objective, self._steps = objective, steps
+        self._smoothing, self._tolerance = smoothing, tolerance
+        self.point, self.verdict = point, Verdict.GO_ON
+        self._gains_per_decrement: deque[float] = deque([1.0], maxlen=3)
+        self._n_idle = 0
+
+    @property
+    def model(self) -> Array:
+        return self.point.model
+
+    @property
+    def objective(self) -> float:
+        return self.point.objective
+
+    @property
+    def method(self) -> str:
+        return self._step.method
+
+    @property
+    def rate(self) -> float:
+        return self._step.rate
+
+    @property
+    def moments(self) -> Moments:
+        return self.point.moments
+
+    @property
+    def squared_slope(self) -> float:
+        return self.point.squared_slope
+
+    @property
+    def curvature(self) -> Array:
+        return self.moments.total[:, 0]
+
+    def start(self, is_warm: bool) -> Task[None]:
+        yield from self._find_step()
+        # A given start may be worth a lower barrier: it is, while that tightens its bound.
+        is_on_path = is_warm and self._smoothing.is_primal_dual and not self._is_zero
+        while is_on_path and self._gap > self._allowed():
+            point, step = self.point, self._step
+            lower = self._smoothing.sharper(point.snapshot, self._gap, 0.0, self._allowed())
+            assert isinstance(lower, Barrier)
+            yield from self._restart(replace(lower, lagging_height=None))
+            if not self._gap + self._step.decrement < point.smoothing_gap + step.decrement:
+                self.point, self._step = point, step
+                return
+
+    def epoch(self) -> Task[None]:
+        if self._is_zero or self._step_ends_the_fit():
+            self.verdict = Verdict.CONVERGED
+            return
+        before, noise = Before(self.moments, self._step.decrement), self._noise()
+        length, gain = yield from self._take_step(noise)
+        yield from self._find_step(length)
+        has_gained = gain > noise and before.decrement > 0
+        self._gains_per_decrement.append(gain / before.decrement if has_gained else 1.0)
+        has_progressed = gain > noise or self._step.decrement < before.decrement / 2
+        self._n_idle = 0 if has_progressed else self._n_idle + 1
+        if self._is_within_tol() and (undamped := self._smoothing.undamped(self.point)):
+            yield from self._restart(undamped)  # Damping makes the decrement too small.
+        self.verdict = yield from self._judge(before)
+        if self.verdict is Verdict.CONVERGED:
+            yield from self._drop_leftovers()
+
+    def _judge(self, before: Before) -> Task[Verdict]:
+        """The first row that applies decides.
+
+        =========================================  =========
+        the objective is zero                      converged
+        the bound exceeds tol, and steps are idle  stalled
+        the bound exceeds tol                      go on
+        the bound needs no steady curvature        converged
+        the curvature is steady                    converged
+        otherwise                                  go on
+        =========================================  =========
+        """
+        if self._is_zero:
+            return Verdict.CONVERGED
+        if not self._is_within_tol():
+            return Verdict.STALLED if self._n_idle >= _STALLED else Verdict.GO_ON
+        if self._step.is_proved or self._n_idle >= _STUCK:
+            return Verdict.CONVERGED
+        is_steady = yield from self._smoothing.is_steady(
+            self.point, self._step, before, self._allowed()
+        )
+        return Verdict.CONVERGED if is_steady else Verdict.GO_ON
+
+    @property
+    def _is_zero(self) -> bool:
+        """No loss is below zero, so this also ends a chase that no finite model could."""
+        return 0 <= self.objective <= self._tolerance.negligible_loss
+
+    def _is_within_tol(self) -> bool:
+        return self._excess_bound() <= self._allowed()
+
+    def _excess_bound(self) -> float:
+        bound = self._step.decrement_bound
+        floor = _NOISE_MARGIN * self._noise() + _UNMEASURABLE * abs(self.objective)
+        is_noise = self._n_idle >= _STUCK and bound <= floor
+        return self._gap + (0.0 if is_noise else self._caution * bound)
+
+    @property
+    def _gap(self) -> float:
+        return max(self.point.smoothing_gap, 0.0) + self._smoothing_error
+
+    @property
+    def _smoothing_error(self) -> float:
+        """The rounding of a barrier's own value. It can hide gains, until the barrier is lower."""
+        return SUM_ERROR * abs(self.point.value - self.objective)
+
+    @property
+    def _caution(self) -> float:
+        """A decrement is twice the excess: margin enough for a sample, not for a bending loss."""
+        loss = self.point.datafit.loss
+        bending = 1.0 if loss.constant_hessian or loss.ramps else 2.0
+        return bending * max(1.0, *self._gains_per_decrement)
+
+    def _allowed(self) -> float:
+        return self._tolerance.allowed(self.objective) + self._tolerance.resolution(self.point)
+
+    def _noise(self) -> float:
+        return self._tolerance.resolution(self.point) + self._smoothing_error
+
+    def _find_step(self, last_length: float = 1.0) -> Task[None]:
+        room = self._tolerance.resolution(self.point) - self._gap
+        caution, objective = self._caution, self.objective
+
+        def small_enough(gain: float) -> float:
+            return max(self._tolerance.allowed(objective - gain) + room, 0.0) / caution
+
+        self._step = yield from self._steps.find(self.point, small_enough, last_length)
+
+    def _restart(self, datafit: Datafit) -> Task[None]:
+        self.point = yield from self._objective.at(replace(self.point.snapshot, datafit=datafit))
+        yield from self._find_step()
+
+    def _step_ends_the_fit(self) -> bool:
+        """Take an exact step on a quadratic without a pass, if rounding cannot matter to tol."""
+        step, point = self._step, self.point
+        end = point.objective - step.decrement / 2
+        is_safe = _PREDICTION_ERROR * step.decrement < self._tolerance.allowed(end) and end > 0
+        if not (point.datafit.loss.constant_hessian and step.is_exact and is_safe):
+            return False
+        snapshot = Snapshot(point.datafit, point.model + step.move)
+        self.point = Iterate(
+            snapshot, end, end, 2 * end, 0.0, np.zeros_like(step.move), point.moments
+        )
+        return True
+
+    def _take_step(self, noise: float) -> Task[tuple[float, float]]:
+        """Move along the step, and sharpen the smoothing if it is due. Return length and gain."""
+        trial, snapshot = yield from self._search(noise)
+        gain, allowed = self.point.value - trial.value, self._allowed()
+        gap = trial.smoothing_gap + self._smoothing_error
+        decrement = 0.0 if self._n_idle >= _STUCK else self._step.decrement
+        sharper = gap > allowed / 2 and self._smoothing.sharper(snapshot, gap, decrement, allowed)
+        if sharper:
+            snapshot, self._n_idle = replace(snapshot, datafit=sharper), 0
+        self.point = replace(trial.point or self.point, snapshot=snapshot)
+        if sharper or not trial.point or self._smoothing.is_primal_dual:
+            self.point = yield from self._objective.at(snapshot)
+        return trial.length, gain
+
+    def _search(self, noise: float) -> Task[tuple[Trial, Snapshot]]:
+        move, changes = self._step.move, None
+        if self.point.snapshot.margins is not None:
+            changes = yield from self._objective.margins(move)
+        line = Line(self._objective, self.point, move, changes)
+        trial = yield from line_search(line, noise)
+        snapshot = trial.point.snapshot if trial.point else line.snapshot_at(trial.length)
+        return trial, replace(snapshot, datafit=self._smoothing.after_step(line, trial))
+
+    def _drop_leftovers(self) -> Task[None]:
+        """A shortened step leaves small weights where the next one has exact zeros."""
+        model, target = self.model, self.model + self._step.move
+        if self._objective.penalty.l1 is not None and np.any((target == 0) != (model == 0)):
+            slack = self._allowed() - self._excess_bound()
+            point = yield from self._objective.at(
+                Snapshot(self.point.datafit, target), self.point.moments
+            )
+            if point.objective <= self.objective + slack:
+                self.point = point

@@ -1,0 +1,97 @@
+"""Full and partial Cholesky factors of the Hessian, and one for each class."""
+
+import numpy as np
+
+from fastsgd._batch import tuning
+from fastsgd._batch.newton.preconditioners.base import (
+    Preconditioner,
+    inverse_or_zero,
+    least_curvature,
+)
+from fastsgd._batch.newton.preconditioners.roots import Root
+from fastsgd._jit.compilation import Array
+from fastsgd._objective.objective import Moments
+from fastsgd._objective.penalty import ColumnPenalty
+
+
+class Cholesky(Preconditioner):
+    """A full matrix for all free coordinates, from all rows or from a sample."""
+
+    def __init__(
+        self, moments: Moments, penalty: ColumnPenalty, coordinates: Array, root: Root, exact: bool
+    ) -> None:
+        super().__init__(moments, penalty)
+        self.coordinates, self.root, self.exact, self.sampled = coordinates, root, exact, not exact
+        self.n_entries, self.is_precise = len(coordinates) ** 2, exact and not root.nearly_singular
+
+    def solve(self, gradient: Array) -> Array:
+        move = np.zeros(gradient.size)
+        move[self.coordinates] = self.root.to_move(
+            self.root.whiten(gradient.ravel()[self.coordinates])
+        )
+        return move.reshape(gradient.shape)
+
+    def decrement_bound(self, gradient: Array) -> float:
+        """For a sample this is an estimate, and as a rule too high."""
+        whitened = self.root.whiten(gradient.ravel()[self.coordinates])
+        return float(whitened @ whitened)
+
+
+class PartialCholesky(Preconditioner):
+    """Some columns of H exactly, and the diagonal of their Schur complement (Gondzio, 2012).
+
+    With the intercept as its only column, this is Jacobi's preconditioner on centred columns.
+    """
+
+    def __init__(
+        self, moments: Moments, penalty: ColumnPenalty, head: Array, root: Root, columns: Array
+    ) -> None:
+        super().__init__(moments, penalty)
+        self._head, self._root, self._coupling = head, root, root.whiten(columns)
+        self._in_tail = penalty.free.copy()
+        self._in_tail[head] = False
+        explained = np.einsum("hj,hj->j", self._coupling, self._coupling)
+        schur = Moments.unexplained(moments.second[0], explained) + penalty.l2
+        self._inverse_schur = inverse_or_zero(schur) * self._in_tail
+        self.n_entries = 2 * columns.size
+
+    def _eliminated(self, gradient: Array) -> tuple[Array, Array]:
+        whitened = self._root.whiten(gradient[0, self._head])
+        return whitened, gradient[0] - whitened @ self._coupling
+
+    def solve(self, gradient: Array) -> Array:
+        whitened, rest = self._eliminated(gradient)
+        move = rest * self._inverse_schur
+        move[self._head] = self._root.to_move(whitened - self._coupling @ move)
+        return move[None]
+
+    def decrement_bound(self, gradient: Array) -> float:
+        """The head is exact, and its Schur complement is at least the penalty."""
+        whitened, rest = self._eliminated(gradient)
+        inverse = inverse_or_zero(least_curvature(self.moments, self._penalty)[0]) * self._in_tail
+        return float(whitened @ whitened + (rest * inverse) @ rest)
+
+
+class BlockDiagonal(Preconditioner):
+    """For the multinomial loss: a preconditioner for each class, as if the others stood still.
+
+    Moving all classes alike changes no probability, so such moves are projected out.
+    """
+
+    def __init__(
+        self, moments: Moments, penalty: ColumnPenalty, blocks: list[Preconditioner]
+    ) -> None:
+        super().__init__(moments, penalty)
+        self._blocks, self.n_entries = blocks, sum(block.n_entries for block in blocks)
+        self.outlasts_a_step, self._diagonal = isinstance(blocks[0], Cholesky), moments.second
+
+    def carries_over(self, moments: Moments) -> bool:
+        self.moments, l2 = moments, self._penalty.l2
+        return tuning.mostly_agree(self._diagonal + l2, moments.second + l2)
+
+    def solve(self, gradient: Array) -> Array:
+        centred = gradient - gradient.mean(axis=0)
+        move = np.concatenate(
+            [block.solve(centred[k, None]) for k, block in enumerate(self._blocks)]
+        )
+        return move - move.mean(axis=0)

@@ -1,0 +1,145 @@
+"""The Newton step with L1 (Lee, Sun and Saunders, 2014), on a working set of coordinates.
+
+It minimises the quadratic model plus the L1 term, so its zeros are exact.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from fastsgd._batch import tuning
+from fastsgd._batch.costs import Costs
+from fastsgd._batch.newton.active_set import MetricProx
+from fastsgd._batch.newton.coordinate_descent import CoordinateDescent, excess_bound
+from fastsgd._batch.newton.preconditioners.base import inverse_or_zero, least_curvature
+from fastsgd._batch.newton.preconditioners.building import Builder
+from fastsgd._batch.newton.preconditioners.cholesky import Cholesky
+from fastsgd._batch.newton.steps import Step
+from fastsgd._batch.plan import Method
+from fastsgd._jit.compilation import Array
+from fastsgd._objective.objective import Iterate, Objective
+from fastsgd._objective.passes import Task
+from fastsgd._objective.requests import Snapshot
+
+_LEAST_NEWCOMERS = 128  # Factoring fewer would save nothing beside a pass.
+_SHORT_STEP = 0.5  # A sample that leads to shorter ones is too small.
+_NEAR_OPTIMUM = 1e-3  # of the objective. A larger decrement leaves most weights undecided.
+
+
+class ProximalSteps:
+    """By coordinate descent until that has cost as much as a step by the active-set method."""
+
+    def __init__(self, objective: Objective, costs: Costs, builder: Builder, seed: int) -> None:
+        self._objective, self._costs, self._builder = objective, costs, builder
+        self._descent_budget = tuning.GROWTH * costs.first_budget
+        self._generator = np.random.default_rng(seed)
+        # On dense columns or under a barrier it crawls, and leaves far too many non-zero weights.
+        is_easy = costs.sparse and not costs.problem.loss.is_piecewise
+        self._can_descend = is_easy and costs.in_memory and objective.penalty.covers_all
+        self._n_undecided, self._last_decrement, self._descent_spent = 0, math.inf, 0.0
+
+    def find(
+        self, point: Iterate, small_enough: Callable[[float], float], last_length: float
+    ) -> Task[Step]:
+        costs = self._costs
+        snapshot = self._objective.with_curvatures(point.snapshot)
+        if costs.cholesky(point.model.size) <= costs.first_budget:
+            factor = yield from self._builder.at(point, snapshot)
+            assert isinstance(factor, Cholesky)
+            return self._by_active_set(point, factor, last_length)
+        slack = self._slack(point)
+        support = int(np.count_nonzero(point.model))
+        size = support + max(support, _LEAST_NEWCOMERS, self._n_undecided)
+        affordable = max(self._descent_budget, tuning.FACTORINGS_PER_STEP * costs.cholesky(size))
+        if self._can_descend and self._descent_spent < affordable:
+            return self._by_coordinate_descent(point, snapshot, slack < 0, small_enough(0.0))
+        if size > tuning.MOST_FACTORED:
+            size, slack = tuning.MOST_FACTORED, self._in_turns(point, slack)
+        coordinates = _smallest(slack, size)
+        factor = yield from self._builder.cholesky(snapshot, point.moments, coordinates)
+        step = self._by_active_set(point, factor, last_length)
+        return self._with_outsiders(point, step, slack, coordinates)
+
+    def _in_turns(self, point: Iterate, slack: Array) -> Array:
+        """Rank non-zero weights too, by how far they are from their optimum."""
+        penalty = self._objective.penalty
+        assert penalty.l1 is not None
+        pull = np.abs(point.gradient + penalty.l1 * np.sign(point.model))
+        return np.where(
+            (point.model != 0) & penalty.has_kink, -pull * self._inverse_spreads(point), slack
+        )
+
+    def _inverse_spreads(self, point: Iterate) -> Array:
+        penalty = self._objective.penalty
+        return np.sqrt(inverse_or_zero(point.moments.variances(penalty.free[-1]) + penalty.l2))
+
+    def _slack(self, point: Iterate) -> Array:
+        """Return how long a move, in the norm of H, it takes to pull each weight off zero."""
+        penalty = self._objective.penalty
+        slopes = point.gradient - point.gradient[:, -1:] * point.moments.means(penalty.free[-1])
+        inverse_spreads = self._inverse_spreads(point)
+        slack = np.where(
+            inverse_spreads > 0, (penalty.l1 - penalty.pull(slopes)) * inverse_spreads, np.inf
+        )
+        slack[(point.model != 0) | ~penalty.has_kink] = -np.inf
+        slack[:, ~penalty.free] = np.inf
+        return slack
+
+    def _by_coordinate_descent(
+        self, point: Iterate, snapshot: Snapshot, working: Array, small_enough: float
+    ) -> Step:
+        gap = excess_bound(point, self._objective.penalty)
+        if gap <= small_enough:
+            return Step(
+                np.zeros_like(point.model), gap, gap, Method.PROXIMAL_NEWTON, is_proved=True
+            )
+        descent = CoordinateDescent(self._objective, point, snapshot, working)
+        budget = max(self._descent_budget, self._descent_spent)
+        n_sweeps = descent.solve(budget / self._costs.one_pass, self._generator)
+        self._descent_spent += (n_sweeps + tuning.STEP_PASSES) * self._costs.one_pass
+        move = descent.model - point.model
+        decrement = max(self._objective.penalty.linear_gain(point.model, point.gradient, move), 0.0)
+        return Step(move, decrement, gap, Method.PROXIMAL_NEWTON)
+
+    def _by_active_set(self, point: Iterate, factor: Cholesky, last_length: float) -> Step:
+        penalty, coordinates, scale = self._objective.penalty, factor.coordinates, factor.root.scale
+        assert penalty.l1 is not None
+        start, slopes = point.model.ravel()[coordinates], point.gradient.ravel()[coordinates]
+        prox = MetricProx(factor.root.matrix(), factor.root.nearly_singular)
+        columns = coordinates % len(penalty.l1)
+        target = prox(
+            start / scale, slopes * scale, penalty.l1[columns] * scale, penalty.positive[columns]
+        )
+        move = np.zeros_like(point.model)
+        move.ravel()[coordinates] = target * scale - start
+        decrement = max(penalty.linear_gain(point.model, point.gradient, move), 0.0)
+        is_slow = decrement > self._last_decrement / 2 and (
+            point.datafit.loss.constant_hessian or last_length < _SHORT_STEP
+        )
+        if factor.sampled and is_slow:
+            self._builder.improve(factor)
+        self._last_decrement = decrement
+        return Step(move, decrement, decrement, Method.PROXIMAL_NEWTON)
+
+    def _with_outsiders(self, point: Iterate, step: Step, slack: Array, coordinates: Array) -> Step:
+        """Add to the bound what weights outside the working set may gain after the move."""
+        reach = np.maximum(math.sqrt(step.decrement) - slack, 0.0)
+        reach.ravel()[coordinates] = 0.0
+        undecided = reach > 0
+        self._n_undecided = (
+            int(np.count_nonzero(undecided))
+            if step.decrement < _NEAR_OPTIMUM * point.objective
+            else 0
+        )
+        slopes = reach[undecided] / self._inverse_spreads(point)[undecided]
+        least = least_curvature(point.moments, self._objective.penalty)[undecided]
+        return step._replace(decrement_bound=step.decrement + float(np.sum(slopes**2 / least)))
+
+
+def _smallest(values: Array, count: float) -> Array:
+    """Return the places of the smallest finite or negative values, flattened and in order."""
+    places = np.flatnonzero(values < np.inf)
+    if len(places) > count:
+        places = np.sort(places[np.argpartition(values.ravel()[places], int(count))[: int(count)]])
+    return places

@@ -1,0 +1,74 @@
+"""The inner loops of the active-set method and of coordinate descent."""
+
+import math
+
+import numpy as np
+
+from fastsgd._jit.compilation import Array, Kernel, Output
+from fastsgd._jit.formulas import soft_threshold
+from fastsgd._jit.lanes import fence, prefetch_near
+from fastsgd._jit.rows import Rows, row_at, stored
+
+
+@Kernel
+def drop_columns(upper: Output, columns: Array) -> None:
+    """Delete columns of R, given in order, and make it triangular again by Givens rotations.
+
+    The leading block then holds the factor of R' R without those rows and columns.
+    """
+    size = len(upper)
+    for column in columns[::-1]:
+        size -= 1
+        for i in range(size + 1):
+            for j in range(max(column, i - 1), size):
+                upper[i, j] = upper[i, j + 1]
+        for i in range(column, size):
+            top, bottom = upper[i, i:size], upper[i + 1, i:size]
+            length = math.hypot(top[0], bottom[0])
+            cosine, sine = top[0] / length, bottom[0] / length
+            for j in range(len(top)):
+                top[j], bottom[j] = (
+                    cosine * top[j] + sine * bottom[j],
+                    cosine * bottom[j] - sine * top[j],
+                )
+            bottom[0] = 0.0
+
+
+@Kernel
+def coordinate_sweep(
+    by_column: Rows,
+    columns: Array,
+    facts: Array,
+    curvatures: Array,
+    order: Array,
+    coef: Output,
+    forces: Output,
+    gains: Output,
+    force_sum: float,
+) -> float:
+    """Minimise a quadratic model with an L1 term over each weight in turn, the intercept following.
+
+    ``forces`` holds how far each row's slope has changed. For each of ``columns``, ``facts`` has
+    its slope, variance, mean, weighted sum, l1, l2, and least and greatest weight.
+    Writes what each step gains, and returns the new sum of the forces.
+    """
+    data, indices, _ = by_column
+    for i in range(len(order)):
+        k, upcoming = order[i], columns[row_at(order, i + 1)]
+        j, slope, variance, mean = columns[k], facts[k, 0], facts[k, 1], facts[k, 2]
+        total, l1, l2, least, most = facts[k, 3], facts[k, 4], facts[k, 5], facts[k, 6], facts[k, 7]
+        prefetch_near(data, np.int64(by_column[2][upcoming]))
+        prefetch_near(indices, np.int64(by_column[2][upcoming]))
+        old, curvature, even, odd = coef[j], variance + l2, 0.0, 0.0
+        for entry in stored(by_column, j):
+            even, odd = odd, even + data[entry] * fence(forces[indices[entry]])
+        slope += even + odd - mean * force_sum + l2 * old
+        new = soft_threshold(old - slope / curvature, l1 / curvature)
+        new = min(max(new, least), most)
+        change = new - old
+        gains[k] = -change * (slope + curvature * change / 2) - l1 * (abs(new) - abs(old))
+        if change != 0:
+            coef[j], force_sum = new, force_sum + change * total
+            for entry in stored(by_column, j):
+                forces[indices[entry]] += change * data[entry] * curvatures[indices[entry]]
+    return force_sum

@@ -1,0 +1,210 @@
+"""Steering the smoothing of a loss from one Newton step to the next."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fastsgd._batch.newton.line_search import Line, Trial
+from fastsgd._batch.newton.steps import Step
+from fastsgd._design.design import RowSet
+from fastsgd._objective.baseline import Baseline
+from fastsgd._objective.datafit import Barrier, Datafit, Envelope
+from fastsgd._objective.loss_kernels import Smoothing
+from fastsgd._objective.objective import Iterate, Moments, Objective, over_margins
+from fastsgd._objective.passes import Task
+from fastsgd._objective.requests import ImpliedDuals, Snapshot
+
+_FIRST_HEIGHT, _LOWERING = 0.3, 8.0  # in typical losses; from one barrier to the next
+_PRIMAL_CENTRING = 0.2  # Without duals, a step must end this much nearer to the central path.
+_TILT = 1e-3  # Without a penalty, separable rows then settle a thousand margins from the kink.
+_NARROWING = 3.0  # from one envelope to the next
+_LEAST_DAMPING, _FIRST_DAMPING, _DAMPING_FACTOR = 1e-15, 1e-5, 10.0  # in typical curvatures
+_SHORT_STEP, _FULL_STEP = 0.2, 0.8
+_VANISHED = 1e-6  # of what tol allows: so small a decrement ends a fit even if curvature falls
+_STEADY = 2.0  # Curvature that fell by less than this in a step is not about to vanish.
+
+
+class Before(NamedTuple):
+    """The point before the last step."""
+
+    moments: Moments
+    decrement: float
+
+
+class Unsmoothed:
+    """For the squared and the multinomial loss, and what the others share."""
+
+    is_primal_dual = False
+
+    def __init__(self, objective: Objective, baseline: Baseline) -> None:
+        self._objective, self._baseline = objective, baseline
+
+    def first(self, datafit: Datafit) -> Datafit:
+        return datafit
+
+    def after_step(self, line: Line, trial: Trial) -> Datafit:
+        """Return the datafit for the end of a step. Its values must be those of the last."""
+        return line.start.datafit
+
+    def sharper(
+        self, snapshot: Snapshot, gap: float, decrement: float, allowed: float
+    ) -> Datafit | None:
+        """Return a closer approximation of the loss, if its gap is what now holds the fit back."""
+        return None
+
+    def undamped(self, point: Iterate) -> Datafit | None:
+        """Return the datafit with its true curvature, if it has more than that."""
+        return None
+
+    def is_steady(self, point: Iterate, step: Step, before: Before, allowed: float) -> Task[bool]:
+        """Whether the curvature behind a small decrement will still be there after the next steps.
+
+        It can belong to a row that is about to leave the curved part of its loss.
+        """
+        yield from ()
+        if point.datafit.loss.constant_hessian:
+            return True
+        penalty, (moments, decrement) = self._objective.penalty, before
+        now, then = (
+            m.variances(penalty.free[-1])[:, :-1] + penalty.l2[:-1]
+            for m in (point.moments, moments)
+        )
+        return bool(np.all(then <= _STEADY * now)) or decrement <= _VANISHED * allowed
+
+
+class Damped(Unsmoothed):
+    """For smooth losses: Levenberg-Marquardt damping, which rises when a step overshoots."""
+
+    _damping = _LEAST_DAMPING
+
+    def first(self, datafit: Datafit) -> Datafit:
+        assert isinstance(datafit, Envelope)
+        return replace(
+            datafit, smoothing=Smoothing(0.0, self._damping / self._baseline.natural_width)
+        )
+
+    def after_step(self, line: Line, trial: Trial) -> Datafit:
+        if trial.length < _SHORT_STEP:
+            self._damping = min(max(_DAMPING_FACTOR * self._damping, _FIRST_DAMPING), 1.0)
+        elif trial.length >= _FULL_STEP:
+            self._damping = max(self._damping / _DAMPING_FACTOR, _LEAST_DAMPING)
+        return self._with_damping(line.start)
+
+    def undamped(self, point: Iterate) -> Datafit | None:
+        if self._damping == _LEAST_DAMPING:
+            return None
+        self._damping = _LEAST_DAMPING
+        return self._with_damping(point)
+
+    def _with_damping(self, point: Iterate) -> Datafit:
+        datafit, baseline = point.datafit, self._baseline
+        assert isinstance(datafit, Envelope)
+        if not (point.value > 0 and baseline.typical_loss > 0):
+            return datafit
+        # Once all rows are fitted there are no slopes to go by, but there is still the penalty.
+        by_value = min(point.value / baseline.typical_loss, 1.0) / baseline.natural_width
+        curvature = max(point.squared_slope / point.value, by_value)
+        return replace(
+            datafit, smoothing=datafit.smoothing._replace(damping=self._damping * curvature)
+        )
+
+
+class Multipliers(Damped):
+    """For a user's loss, whose kinks are unknown: its Moreau envelope, with multipliers.
+
+    Once that problem is nearly solved, each row's margin is shifted by its slope times the width,
+    which removes the bias. Where that is slow, or rows are not in memory, the width shrinks.
+    """
+
+    _last_gap = np.inf
+
+    def first(self, datafit: Datafit) -> Datafit:
+        damped = super().first(datafit)
+        assert isinstance(damped, Envelope)
+        return replace(
+            damped, smoothing=damped.smoothing._replace(width=self._baseline.natural_width)
+        )
+
+    def sharper(
+        self, snapshot: Snapshot, gap: float, decrement: float, allowed: float
+    ) -> Datafit | None:
+        datafit, margins = snapshot.datafit, snapshot.margins
+        assert isinstance(datafit, Envelope)
+        if decrement > gap / 10:
+            return None
+        width, shifts = datafit.smoothing.width, None
+        if margins is None or gap > self._last_gap / 2:
+            width /= _NARROWING
+        self._last_gap = gap
+        if margins is not None:
+            table, rows = self._objective.dataset.table, slice(0, margins.shape[1])
+            slopes, shares = (
+                datafit.terms(table, rows, margins).slopes[0],
+                table.shares(rows, datafit.weight_scale),
+            )
+            shifts = width * slopes / np.where(shares > 0, shares, 1.0)
+        return replace(datafit, smoothing=datafit.smoothing._replace(width=width), shifts=shifts)
+
+    def is_steady(self, point: Iterate, step: Step, before: Before, allowed: float) -> Task[bool]:
+        yield from ()
+        return before.decrement <= 4 * allowed
+
+
+class CentralPath(Unsmoothed):
+    """For piecewise losses: a primal-dual interior-point method (Waechter and Biegler, 2006).
+
+    The barrier's height falls whenever the Newton decrement is below it.
+    """
+
+    is_primal_dual = True
+
+    def first(self, datafit: Datafit) -> Datafit:
+        penalty, loss = self._objective.penalty, datafit.loss
+        unbounded = loss.targets == "sign" and not penalty.covers_all
+        height = _FIRST_HEIGHT * (self._baseline.typical_loss or 1.0) / len(loss.ramps)
+        return Barrier(loss, datafit.output, datafit.weight_scale, height, _TILT * unbounded)
+
+    def after_step(self, line: Line, trial: Trial) -> Datafit:
+        barrier, margins, changes = line.start.datafit, line.start.snapshot.margins, line.changes
+        assert isinstance(barrier, Barrier)
+        if margins is None or changes is None:
+            return replace(barrier, lagging_height=None)
+        table = self._objective.dataset.table
+        duals = tuple(np.empty(margins.shape[1]) for _ in barrier.loss.ramps)
+
+        def step(slices: Iterator[RowSet]) -> int:
+            for rows in slices:
+                stepped, _ = barrier.stepped_duals(table, rows, margins[:, rows], changes[:, rows])
+                for whole, part in zip(duals, stepped, strict=True):
+                    whole[rows] = part
+            return 0
+
+        over_margins(table, 1, step)
+        return replace(barrier, duals=duals)
+
+    def sharper(
+        self, snapshot: Snapshot, gap: float, decrement: float, allowed: float
+    ) -> Datafit | None:
+        barrier = snapshot.datafit
+        assert isinstance(barrier, Barrier)
+        if decrement > barrier.height * (1.0 if barrier.duals else _PRIMAL_CENTRING):
+            return None
+        return barrier.lowered_to(barrier.height * max(1 / _LOWERING, allowed / gap / 3))
+
+    def is_steady(self, point: Iterate, step: Step, before: Before, allowed: float) -> Task[bool]:
+        """The slopes that a Newton step implies solve the dual problem, if they are in bounds."""
+        barrier, baseline = point.datafit, self._baseline
+        assert isinstance(barrier, Barrier)
+        gap, overshoot = (yield ImpliedDuals(barrier, point.model, step.move)).totals
+        return bool(gap + overshoot * baseline.typical_margin + step.decrement_bound <= allowed)
+
+
+def smoothing_for(objective: Objective, baseline: Baseline, datafit: Datafit) -> Unsmoothed:
+    loss = datafit.loss
+    if loss.ramps:
+        return CentralPath(objective, baseline)
+    if loss.constant_hessian or not isinstance(datafit, Envelope):
+        return Unsmoothed(objective, baseline)
+    return (Multipliers if loss.has_kinks else Damped)(objective, baseline)

@@ -1,0 +1,168 @@
+"""The Newton step without L1: solving H move = -g exactly, by SVRG or by conjugate gradients."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from fastsgd._batch import tuning
+from fastsgd._batch.costs import Costs
+from fastsgd._batch.newton import svrg
+from fastsgd._batch.newton.conjugate_gradients import ConjugateGradients
+from fastsgd._batch.newton.preconditioners.base import Preconditioner
+from fastsgd._batch.newton.preconditioners.building import Builder
+from fastsgd._batch.options import AutomaticOptions
+from fastsgd._batch.plan import Method
+from fastsgd._jit.compilation import Array
+from fastsgd._objective.objective import Iterate, Objective
+from fastsgd._objective.passes import Task
+from fastsgd._objective.requests import Snapshot
+from fastsgd._objective.tolerance import EPSILON
+
+# Away from the optimum, conjugate gradients stop with about this share of a step's gain left.
+_FORCING = 0.1
+_PATIENCE_GROWTH = 1.4  # from step to step. It binds only in fits longer than usual.
+_SAMPLED_ITERATIONS = 8  # A sample that needs more than these is too small.
+_SHORT_STEP = 0.5  # A shorter one casts doubt on the sample.
+_GRADIENT_ERROR = 16 * EPSILON  # relative to the terms that it sums
+_ITERATIONS_PER_COORDINATE = 4  # One would do but for rounding.
+
+
+class Step(NamedTuple):
+    move: Array
+    decrement: float  # what the move gains to first order: about twice the excess
+    decrement_bound: float  # how large g' H^-1 g may be
+    method: Method
+    rate: float = 1.0
+    is_proved: bool = False  # The bound rests on the penalty, so it holds however the loss bends.
+    is_exact: bool = False  # The move minimises the quadratic model, to many digits.
+
+
+class StepFinder(Protocol):
+    def find(
+        self, point: Iterate, small_enough: Callable[[float], float], last_length: float
+    ) -> Task[Step]:
+        """Return a step from this point.
+
+        ``small_enough(gain)`` is the decrement at which the fit could stop, after that gain.
+        """
+
+
+class LinearSteps:
+    def __init__(
+        self,
+        objective: Objective,
+        costs: Costs,
+        builder: Builder,
+        options: AutomaticOptions,
+        keep: bool = False,
+    ) -> None:
+        self._objective, self._costs, self._builder, self._options = (
+            objective,
+            costs,
+            builder,
+            options,
+        )
+        self._keep, self._n_steps = keep, 0
+        self._last_decrement, self._uses_minibatches = math.inf, costs.suits_svrg
+
+    def find(
+        self, point: Iterate, small_enough: Callable[[float], float], last_length: float
+    ) -> Task[Step]:
+        self._n_steps += 1
+        quadratic = point.datafit.loss.constant_hessian
+        if last_length < _SHORT_STEP and self._last_decrement < math.inf and not quadratic:
+            # The sample may be at fault, or the loss may bend. Conjugate gradients can tell.
+            self._uses_minibatches = False
+        snapshot = self._objective.with_curvatures(point.snapshot)
+        preconditioner = yield from self._builder.at(point, snapshot, self._keep)
+        if not (preconditioner.exact or (preconditioner.sampled and self._uses_minibatches)):
+            return (
+                yield from self._by_conjugate_gradients(
+                    point, snapshot, preconditioner, small_enough
+                )
+            )
+        move = -preconditioner.solve(point.gradient)
+        decrement = max(-float(np.vdot(point.gradient, move)), 0.0)
+        if preconditioner.exact:
+            return Step(
+                move, decrement, decrement, Method.NEWTON, is_exact=preconditioner.is_precise
+            )
+        step = Step(move, decrement, decrement, Method.SVRG)
+        last, self._last_decrement = self._last_decrement, decrement
+        if quadratic and decrement > max(last / tuning.GROWTH, small_enough(0.0)):
+            self._builder.improve(preconditioner)
+            self._last_decrement = math.inf
+            return (yield from self.find(point, small_enough, 1.0))
+        return (yield from self._by_svrg(point, preconditioner, step, small_enough(decrement / 2)))
+
+    def _by_svrg(
+        self, point: Iterate, preconditioner: Preconditioner, plain: Step, target: float
+    ) -> Task[Step]:
+        dataset, size = self._objective.dataset, self._options.batch_size
+        if size is None or plain.decrement <= target:
+            return plain
+        if isinstance(size, str):
+            size = svrg.batch_rows(dataset, preconditioner)
+        seeds = self._options.seed, 0, self._n_steps
+        batches = svrg.minibatches(dataset, size, plain.decrement / max(target, 1e-300), seeds)
+        move, rate = yield from svrg.svrg(
+            self._objective, point, preconditioner, plain.move, batches
+        )
+        return plain._replace(move=move, rate=rate) if np.vdot(point.gradient, move) < 0 else plain
+
+    def _by_conjugate_gradients(
+        self,
+        point: Iterate,
+        snapshot: Snapshot,
+        preconditioner: Preconditioner,
+        small_enough: Callable[[float], float],
+    ) -> Task[Step]:
+        solver = ConjugateGradients(self._objective, snapshot, preconditioner, point.gradient)
+        # The rounding error of a gradient, in the same measure as a residual.
+        rounding = _GRADIENT_ERROR**2 * point.gradient.size * point.squared_slope
+        rounding /= point.moments.total.max()
+        while True:
+            found, is_solved = solver.decrement, solver.residual_size <= rounding
+            left = 0.0 if is_solved else preconditioner.decrement_bound(solver.residual)
+            if is_solved or found + left <= small_enough(0.0):
+                break
+            if found > small_enough(0.0) and (
+                left <= small_enough(found / 2) / 2
+                or self._is_good_step(point, solver, preconditioner, left)
+            ):
+                break
+            if solver.n_iterations >= self._most_iterations(point, preconditioner):
+                self._builder.improve(preconditioner)
+                found = max(found, min(found + left, point.objective))  # The rest may be real.
+                return Step(solver.move, found, solver.decrement + left, Method.NEWTON_CG)
+            yield from solver.iterate()
+        move = solver.move if found else solver.direction
+        return Step(move, found or solver.residual_size, found + left, Method.NEWTON_CG)
+
+    def _is_good_step(
+        self,
+        point: Iterate,
+        solver: ConjugateGradients,
+        preconditioner: Preconditioner,
+        left: float,
+    ) -> bool:
+        """Whether to stop short of the solution, because the Hessian will change anyway."""
+        if point.datafit.loss.constant_hessian:
+            return False
+        if preconditioner.sampled:
+            return left <= _FORCING * solver.decrement
+        if point.datafit.loss.is_piecewise:  # Smoothing sharpened too early takes long to mend.
+            return left <= max(solver.decrement, point.smoothing_gap)
+        # The test of Nash and Sofer (1990). A plateau can fool it, so each step waits longer.
+        has_waited = solver.n_iterations >= _PATIENCE_GROWTH ** min(self._n_steps, 99)
+        return has_waited and solver.n_iterations * solver.last_gain <= _FORCING * solver.decrement
+
+    def _most_iterations(self, point: Iterate, preconditioner: Preconditioner) -> float:
+        if preconditioner.sampled:
+            return _SAMPLED_ITERATIONS
+        return min(
+            self._builder.budget / self._costs.one_pass,
+            _ITERATIONS_PER_COORDINATE * point.gradient.size,
+        )

@@ -1,0 +1,18 @@
+"""What a batch method is told, and what it says after an epoch."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+
+class Verdict(Enum):
+    GO_ON = auto()
+    CONVERGED = auto()
+    STALLED = auto()
+
+
+class AutomaticOptions(NamedTuple):
+    tol: float | None
+    patience: int
+    batch_size: int | str | None
+    shuffle: bool
+    seed: int

@@ -1,0 +1,123 @@
+"""Scoring a path on every fold, and finding the stretch of alphas that holds the best."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from fastsgd._batch.options import AutomaticOptions
+from fastsgd._batch.path.folds import Fold
+from fastsgd._batch.path.grid import alpha_range, constant_model, measured
+from fastsgd._batch.path.iterative import IterativePath
+from fastsgd._batch.path.quadratic import QuadraticPath, suits_gram
+from fastsgd._design.dataset import Dataset
+from fastsgd._jit.compilation import Array
+from fastsgd._objective.penalty import Problem
+
+Path: TypeAlias = IterativePath | QuadraticPath
+
+_FOLDS_AT_ONCE = 11  # Ten and the whole table. More would cost memory, and save little.
+_SCORED_ENTRIES = 1 << 20  # Models of this many coefficients in all share one read of a fold.
+_CRUSHING = 1e3  # times the first alpha leaves only the unpenalised columns.
+# A grid whose last step still gains this share of the score is stretched, so far and so often.
+_WORTHWHILE_GAIN, _STRETCH, _MOST_STRETCHES = 1e-4, 1e-3, 2
+
+
+class ScoredPath(NamedTuple):
+    alphas: Array  # falling
+    scores: Array  # alphas x folds
+    models: Array  # of the whole table, in the caller's units
+    converged: bool
+
+    @property
+    def mean_scores(self) -> Array:
+        """Over the folds that could be scored at all. An alpha that fails on one is the worst."""
+        means = self.scores[:, ~np.isnan(self.scores).all(axis=0)].mean(axis=1)
+        return np.where(np.isnan(means), -np.inf, means)
+
+    @property
+    def best(self) -> int:
+        """Among equals, the strongest penalty."""
+        return int(np.argmax(self.mean_scores))
+
+    @property
+    def ends_too_soon(self) -> bool:
+        ending = self.mean_scores[-2:]
+        return bool(ending[-1] - ending[0] > _WORTHWHILE_GAIN * abs(ending[-1]))
+
+
+@dataclass(frozen=True)
+class Search:
+    """``problem`` has an alpha of one. ``score`` rates several models on a fold."""
+
+    dataset: Dataset
+    problem: Problem
+    options: AutomaticOptions
+    max_epochs: int
+    folds: Callable[[slice], Iterator[Fold]]
+    score: Callable[[Fold, Array], Array]
+    progress: Any  # a tqdm bar, which counts fits
+
+    def along(self, alphas: Array) -> ScoredPath:
+        measured(self.dataset, self.problem, constant_model(self.dataset, self.problem))
+        return self._scored(alphas)
+
+    def along_own_grid(self, count: int) -> ScoredPath:
+        dataset, problem = self.dataset, self.problem
+        first, last = alpha_range(dataset, problem, constant_model(dataset, problem))
+        if problem.penalty.factors is not None and not problem.penalty.factors.all():
+            (model,) = next(self._path([self._whole]).models(np.array([_CRUSHING * first])))
+            first, last = alpha_range(dataset, problem, model)
+        path = self._scored(np.geomspace(first, last, count))
+        for _ in range(_MOST_STRETCHES):
+            if path.ends_too_soon:
+                self.progress.reset()
+                longer = self._scored(np.geomspace(first, _STRETCH * path.alphas[-1], count))
+                if longer.mean_scores.max() <= path.mean_scores.max():
+                    break
+                path = longer
+        return path
+
+    @property
+    def _whole(self) -> Fold:
+        return Fold(self.dataset, np.empty(0, np.intp), self.dataset.table.weights)
+
+    def _path(self, folds: Sequence[Fold]) -> Path:
+        if suits_gram(self.dataset, self.problem):
+            return QuadraticPath(folds, self.problem)
+        return IterativePath(folds, self.problem, self.options, self.max_epochs)
+
+    @cached_property
+    def _first_group(self) -> tuple[list[Fold], Path]:
+        """Kept for a stretched grid. As a rule it is the only one."""
+        folds = [self._whole, *self.folds(slice(_FOLDS_AT_ONCE - 1))]
+        return folds, self._path(folds)
+
+    def _groups(self) -> Iterator[tuple[list[Fold], Path]]:
+        yield self._first_group
+        waiting = self.folds(slice(_FOLDS_AT_ONCE - 1, None))
+        while folds := list(islice(waiting, _FOLDS_AT_ONCE)):
+            yield folds, self._path(folds)
+
+    def _scored(self, alphas: Array) -> ScoredPath:
+        dataset, converged = self.dataset, True
+        models, scores = [], []
+        n_scored = _SCORED_ENTRIES // (dataset.n_outputs * dataset.width) + 1
+        for folds, path in self._groups():
+            steps, rows = self._counted(path.models(alphas)), []
+            while stretch := list(islice(steps, n_scored)):
+                by_fold = list(zip(folds, np.stack(stretch, axis=1), strict=True))
+                if folds[0].training is dataset:
+                    models += [dataset.to_caller([model]) for model in by_fold.pop(0)[1]]
+                rows.append([self.score(fold, own) for fold, own in by_fold])
+            scores.append(np.hstack(rows))
+            converged &= path.converged
+        return ScoredPath(alphas, np.vstack(scores).T, np.array(models), converged)
+
+    def _counted(self, steps: Iterator[Array]) -> Iterator[Array]:
+        for models in steps:
+            self.progress.update(len(models))
+            yield models

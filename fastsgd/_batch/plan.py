@@ -1,0 +1,151 @@
+"""The choice of method and of preconditioner: pure functions of estimated costs."""
+
+from collections.abc import Callable
+from enum import Enum, StrEnum, auto
+from typing import NamedTuple
+
+import numpy as np
+
+from fastsgd._batch import tuning
+from fastsgd._batch.costs import Costs
+from fastsgd._jit.compilation import Array
+
+
+class Method(StrEnum):
+    """The values of ``solver_``."""
+
+    NEWTON = "newton"
+    SVRG = "svrg"
+    NEWTON_CG = "newton-cg"
+    PROXIMAL_NEWTON = "proximal newton"
+    SDCA = "sdca"
+
+
+class Kind(Enum):
+    CHOLESKY = auto()  # of the whole Hessian
+    WOODBURY = auto()
+    BLOCKS = auto()  # a full or partial factor for each output
+
+
+class Plan(NamedTuple):
+    method: Method
+    dominant: Array = np.empty(0, int)  # the columns that SDCA whitens
+
+
+def select(costs: Costs, scales: Callable[[], tuple[Array, float]]) -> Plan:
+    """Return the method that should be quickest.
+
+    ``scales`` gives each column's mean square over its L2 penalty, and the natural width of
+    the loss. It is called only if that matters.
+    """
+    affordable_passes = (newton_cost(costs) - tuning.SDCA_ROUNDS * tuning.ROUND) / costs.sdca_pass
+    if _allows_sdca(costs) and affordable_passes > tuning.SDCA_PASSES:
+        passes, dominant = _sdca_passes(costs, *scales())
+        if passes < affordable_passes:
+            return Plan(Method.SDCA, dominant)
+    if not costs.problem.penalty.is_smooth:
+        return Plan(Method.PROXIMAL_NEWTON)
+    if preconditioner_for(costs, costs.first_budget)[0] is not Kind.CHOLESKY:
+        return Plan(Method.NEWTON_CG)
+    if costs.sample_rows(costs.n_coupled * costs.width) > costs.n_rows:
+        return Plan(Method.NEWTON)
+    return Plan(Method.SVRG if costs.suits_svrg else Method.NEWTON_CG)
+
+
+def _allows_sdca(costs: Costs) -> bool:
+    """It keeps a number for each row, and needs a penalty and a loss whose minimum is zero."""
+    loss, penalty = costs.problem.loss, costs.problem.penalty
+    is_built_in = bool(loss.ramps) or not loss.is_piecewise
+    suits_penalty = costs.sparse and loss.is_piecewise if penalty.l1 else penalty.l2 > 0
+    return (
+        costs.in_memory
+        and costs.n_coupled == 1
+        and is_built_in
+        and suits_penalty
+        and penalty.positive is None
+    )
+
+
+def _sdca_passes(costs: Costs, sizes: Array, natural_width: float) -> tuple[float, Array]:
+    """Return the cost of SDCA in passes, with the best number of large columns whitened."""
+    penalty = costs.problem.penalty
+    if penalty.l1:
+        return tuning.SDCA_LASSO_PASSES, np.empty(0, int)
+    count = min(tuning.MOST_DOMINANT_COLUMNS, len(sizes) - 1)
+    order = np.argpartition(-sizes, count)
+    largest = order[:count][np.argsort(-sizes[order[:count]])]
+    # The squared length of a row without none, one, two... of the largest columns.
+    lengths = sizes[order[count:]].sum() + np.append(np.cumsum(sizes[largest][::-1])[::-1], 0.0)
+    unit = natural_width * costs.n_rows
+    slowdowns = 1 + np.arange(count + 1) * tuning.SPARSE_ENTRY * costs.n_rows / costs.read
+    # Whitening is chosen for the worst case, since the implicit ridge fails on repeated rows.
+    best = int(np.argmin(_passes_at(lengths / unit) * slowdowns))
+    condition = lengths[best] / (unit + _implicit_ridge(costs, sizes))
+    return float(_passes_at(condition) * slowdowns[best]), np.sort(largest[:best])
+
+
+def _passes_at(condition: Array) -> Array:
+    return tuning.SDCA_PASSES + tuning.SDCA_PASSES_PER_CONDITION * condition
+
+
+def _implicit_ridge(costs: Costs, sizes: Array) -> float:
+    """Estimate the curvature that many small columns add to the dual (Kobak et al., 2020).
+
+    Rare words make rows nearly independent; dense rows often lie near a few directions. Only
+    the rows on a classifier's margin count, and that is about half of them.
+    """
+    n_small = len(sizes) - costs.n_rows // 2
+    if not (costs.sparse and costs.problem.loss.targets == "sign" and n_small > 0):
+        return 0.0
+    return float(np.partition(sizes, n_small - 1)[:n_small].sum())
+
+
+def subsample_rows(costs: Costs) -> int:
+    """Return the size of a sample worth solving first; zero unless the table is dense and tall."""
+    size = costs.sample_rows(costs.width)
+    is_dense_and_tall = not costs.sparse and costs.n_rows >= tuning.LEAST_SUBSAMPLES * size
+    # A loss that bends needs more rows, or the sample's curvature is that of an overfitted model.
+    is_enough = (
+        costs.problem.loss.constant_hessian or size > tuning.SUBSAMPLE_ROWS_PER_COLUMN * costs.width
+    )
+    is_factored = costs.cholesky(costs.width) <= costs.first_budget
+    return int(size) if costs.suits_svrg and is_dense_and_tall and is_enough and is_factored else 0
+
+
+def newton_cost(costs: Costs) -> float:
+    """Return what a whole fit of one output costs by any of the Newton methods."""
+    loss = costs.problem.loss
+    solve = min(costs.first_budget, costs.cholesky(costs.width), costs.woodbury())
+    if not costs.problem.penalty.is_smooth:  # The working set may grow as large as the table.
+        size = min(costs.width, costs.n_rows, tuning.MOST_FACTORED)
+        solve = tuning.FACTORINGS_PER_STEP * costs.cholesky(size)
+    step = solve + tuning.STEP_PASSES * costs.one_pass
+    if loss.constant_hessian or subsample_rows(costs):
+        return step * costs.n_hessians / costs.n_outputs
+    return step * (tuning.BARRIER_STEPS if loss.is_piecewise else tuning.SMOOTH_STEPS)
+
+
+def preconditioner_for(costs: Costs, budget: float) -> tuple[Kind, int]:
+    """Return the best kind that a budget buys, and how many columns of each output it factors."""
+    whole = costs.cholesky(costs.n_coupled * costs.width)
+    # Woodbury's identity is as good unless rounding spoils it, and then the budget will grow.
+    is_undercut = (
+        costs.n_coupled == 1
+        and costs.problem.penalty.is_smooth
+        and budget <= costs.first_budget
+        and costs.woodbury() + tuning.WOODBURY_PASSES * costs.one_pass < whole
+    )
+    if whole <= budget and not is_undercut:
+        return Kind.CHOLESKY, costs.width
+    budget /= costs.n_coupled
+    if costs.n_coupled > 1 and costs.cholesky(costs.width) <= budget:
+        return Kind.BLOCKS, costs.width
+    if costs.woodbury() <= budget:
+        return Kind.WOODBURY, 0
+    n_columns = 1
+    while (
+        2 * n_columns < costs.width
+        and costs.partial_cholesky(2 * n_columns) <= budget * tuning.PARTIAL_SHARE
+    ):
+        n_columns *= 2
+    return Kind.BLOCKS, n_columns

@@ -1,0 +1,57 @@
+"""The constants that decide how much work goes where. None of them decides what is converged."""
+
+import numpy as np
+
+from fastsgd._jit.compilation import Array
+
+# What things cost on one core, in nanoseconds. Only their ratios matter, and only roughly.
+DENSE_ENTRY = 0.7  # read from memory and used twice
+SPARSE_ENTRY = 3.0
+STREAMED_ENTRY = 10.0  # fetched, checked and copied, on top of that
+ROW = 10.0  # its loss, and the work around it
+DUAL_STEP = 40.0  # what a row costs on top of that when it is drawn at random and changes the model
+MULTIPLY_ADD = 0.045  # in a large matrix product
+COPIED_ENTRY = 1.5  # of a row that is copied out for such a product, or of a scattered sum
+MATRIX_ENTRY = 5.0  # of a Hessian that is allocated, scaled and packed
+VECTOR_ENTRY = 20.0  # of the model, in one iteration of conjugate gradients
+ROUND = 150_000.0  # the Python around one pass
+FURTHER_OUTPUT = 0.25  # what each further output adds to a pass, as a share of the first
+
+# Passes that conjugate gradients take for one Newton step under a cheap preconditioner.
+# A better one is built at once if it costs less than that.
+QUADRATIC_PASSES, SMOOTH_PASSES, BARRIER_PASSES = 20, 12, 60
+PARTIAL_SHARE = 1 / 3  # of that goes to a partial factor, which only shortens them.
+STEP_PASSES = 5  # that a Newton step takes besides: gradient, moments, margins and line search
+# What a sample adds to the exact step of the squared loss. Dense tables start warm, and add one.
+SAMPLED_QUADRATIC_PASSES = 4
+WOODBURY_PASSES = 2  # that it adds to a step: one to apply it, and one to check the result
+FACTORINGS_PER_STEP = 4  # that the active-set method takes under L1, as its active set changes
+SMOOTH_STEPS, BARRIER_STEPS = 8, 25  # Newton steps in a typical fit
+GROWTH = 4  # of a budget or a sample that has failed; the failures then cost a third of the last
+
+MOST_FACTORED = 8192  # coordinates in one dense factor, which takes half a gigabyte to build
+MOST_PARTIAL_ENTRIES = 1 << 25  # in the partial factors of all outputs
+HANDED_OVER_COLUMNS = 300  # `partial_fit` can use a Gram matrix up to this width.
+
+SAMPLE_ROWS_PER_COLUMN = 6  # A step then cuts the excess sixfold (Marchenko and Pastur, 1967).
+SAMPLE_ENTRIES = 1 << 19  # A sample this small costs next to nothing.
+LEAST_SUBSAMPLES, SUBSAMPLE_ROWS_PER_COLUMN = 12, 20  # A shorter table is quick enough without.
+# By what factor the diagonal of H may differ from that of a sample, or of a lent preconditioner.
+SAMPLE_MISMATCH, LENT_MISMATCH = 2.0, 1.5
+ALIKE_COLUMNS = 0.9  # The rest live in a few rows, so no two steps or folds agree on them.
+
+# SDCA takes this many passes, plus so many times its condition, mean(|x|^2) * curvature / (l2 * n).
+SDCA_PASSES, SDCA_PASSES_PER_CONDITION = 10, 2
+SDCA_LASSO_PASSES = 300  # under L1, where it solves a series of proximal problems
+SDCA_ROUNDS = 150  # of Python in a fit, besides one a pass: its set-up, and the short last sweeps
+MOST_DOMINANT_COLUMNS = 32  # that SDCA whitens; each is as costly as one more non-zero in every row
+
+
+def agree(values: Array, others: Array, factor: float) -> bool:
+    return bool(np.all((values <= factor * others) & (others <= factor * values)))
+
+
+def mostly_agree(diagonal: Array, other: Array) -> bool:
+    """Whether one Hessian makes a good preconditioner for another, to judge by their diagonals."""
+    are_alike = (diagonal <= LENT_MISMATCH * other) & (other <= LENT_MISMATCH * diagonal)
+    return bool(np.mean(are_alike) >= ALIKE_COLUMNS)

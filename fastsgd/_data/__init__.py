@@ -1,1 +1,0 @@
-"""Reading input, and the matrix, blocks and statistics that solvers work on."""

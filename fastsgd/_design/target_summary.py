@@ -1,0 +1,61 @@
+"""As much of y as it takes to find the best constant model."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from fastsgd._design.blocks import Block
+from fastsgd._jit.compilation import Array
+
+_SAMPLE_ROWS = 1024  # They place a median to within a twentieth of the spread.
+
+
+@dataclass(frozen=True)
+class TargetSummary:
+    """The weighted mean and the largest magnitude of each output, and a sample of y."""
+
+    weight: float
+    mean: Array
+    largest: Array
+    sample: Array
+    sample_weights: Array
+
+    @classmethod
+    def of(cls, block: Block, n_outputs: int) -> Self:
+        y, weights = block.y, block.weights if len(block.weights) else None
+        if weights is not None:
+            y, weights = y[weights > 0], weights[weights > 0]
+        weight = float(len(y) if weights is None else weights.sum())
+        if not weight:
+            return cls(0.0, np.zeros(n_outputs), np.zeros(n_outputs), y, np.empty(0))
+        if y.dtype.kind == "i":
+            mean, largest = 2 * np.bincount(y, weights, n_outputs) / weight - 1, np.ones(n_outputs)
+        else:
+            low, high = np.atleast_1d(y.min(axis=0), y.max(axis=0))
+            mean = y.mean(axis=0) if weights is None else (weights / weight) @ y
+            # Clipping makes the mean of a constant target exact.
+            mean, largest = np.minimum(np.maximum(mean, low), high), np.maximum(-low, high)
+        return cls(weight, mean, largest, *_thinned(y, weights))
+
+    def __add__(self, other: Self) -> "TargetSummary":
+        weight = self.weight + other.weight
+        sample = np.concatenate([self.sample, other.sample])
+        return TargetSummary(
+            weight,
+            self.mean + (other.mean - self.mean) * (other.weight / (weight or 1)),
+            np.maximum(self.largest, other.largest),
+            *_thinned(sample, np.concatenate([self.sample_weights, other.sample_weights])),
+        )
+
+
+def _thinned(y: Array, weights: Array | None) -> tuple[Array, Array]:
+    """Return a systematic sample of the rows, with weights of the same sum."""
+    if len(y) <= _SAMPLE_ROWS:
+        return y.copy(), np.ones(len(y)) if weights is None else weights
+    places = (np.arange(_SAMPLE_ROWS) + 0.5) / _SAMPLE_ROWS
+    if weights is None:
+        return y[(places * len(y)).astype(int)], np.full(_SAMPLE_ROWS, len(y) / _SAMPLE_ROWS)
+    running = np.cumsum(weights)
+    rows = np.searchsorted(running, places * running[-1])
+    return y[rows], np.full(_SAMPLE_ROWS, running[-1] / _SAMPLE_ROWS)

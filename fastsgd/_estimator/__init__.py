@@ -1,0 +1,1 @@
+"""The only layer that sees an estimator: settings, the model, fits, pickles and export."""

@@ -1,0 +1,141 @@
+"""Choosing ``alpha`` by cross-validation, on behalf of an estimator."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from sklearn.base import is_classifier
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import check_scoring
+from sklearn.model_selection import check_cv
+from sklearn.utils import _safe_indexing, indexable
+from tqdm.auto import tqdm
+
+from fastsgd._batch.options import AutomaticOptions
+from fastsgd._batch.path.folds import Fold
+from fastsgd._batch.path.iterative import at_alpha
+from fastsgd._batch.path.search import ScoredPath, Search
+from fastsgd._design.blocks import Block
+from fastsgd._design.dataset import Dataset
+from fastsgd._design.sources import MemorySource
+from fastsgd._estimator.column_options import with_column_options
+from fastsgd._estimator.settings import Settings
+from fastsgd._jit.compilation import Array
+from fastsgd.losses import Loss
+
+_WANTED_ALPHAS = "a count of 1 or more, or a list of finite numbers of 0 or more"
+
+
+def read_alphas(owner: str, alphas: Any) -> int | Array:
+    """Return a count, or the values from the largest down."""
+    if isinstance(alphas, Integral) and int(alphas) >= 1:
+        return int(alphas)
+    values = np.asarray(alphas)
+    is_list = values.ndim == 1 and values.size and values.dtype.kind in "iuf"
+    if not (is_list and np.all(np.isfinite(values) & (values >= 0))):
+        raise ValueError(
+            f"The 'alphas' parameter of {owner} must be {_WANTED_ALPHAS}. Got {alphas!r}."
+        )
+    return np.sort(values.astype(np.float64))[::-1].copy()
+
+
+def select_and_fit(
+    model: Any,
+    X: Any,
+    y: Any,
+    sample_weight: Any,
+    groups: Any,
+    *,
+    alphas: int | Array,
+    cv: Any,
+    scoring: Any,
+    verbose: int,
+) -> ScoredPath:
+    """Score a path, and fit ``model``, a plain estimator whose alpha is one, at the best."""
+    settings = Settings.for_fit(model)
+    block = model._read(X, y, sample_weight, settings.n_threads, True, in_place=True)
+    if block.is_weightless:
+        raise ValueError("Sample weights must contain at least one non-zero number.")
+    source = MemorySource(block)
+    targets = model._learn_targets(source)
+    problem, options = with_column_options(model, settings).problem, settings.options
+    assert isinstance(options, AutomaticOptions)
+    encoded = source.transformed(targets.encode, problem.loss)
+    dataset = Dataset(encoded, targets.n_outputs, problem.fit_intercept)
+
+    splitter = check_cv(cv, block.y, classifier=is_classifier(model))
+    splits = list(splitter.split(X, block.y, groups))
+    if not splits:
+        raise ValueError("cv gave no splits. If it is a generator that was used up, pass a list.")
+    folds = partial(_folds, model, block, dataset, problem.loss, splits)
+    score: Callable[[Fold, Array], Array] = partial(_minus_loss, problem.loss)
+    if scoring is not None:
+        score = partial(_by_scorer, check_scoring(model, scoring), model, X, block)
+    count = alphas if isinstance(alphas, int) else len(alphas)
+    with tqdm(total=count * (len(splits) + 1), unit="fit", disable=not verbose) as bar:
+        search = Search(dataset, problem, options, model.max_iter, folds, score, bar)
+        path = search.along_own_grid(alphas) if isinstance(alphas, int) else search.along(alphas)
+    _check(path, model.tol)
+
+    best = replace(settings, problem=at_alpha(settings.problem, path.alphas[path.best]))
+    start = path.models[path.best]
+    model._fit(source, targets, best, {"X": X, "y": y}, start[:, :-1], start[:, -1])
+    return path
+
+
+def _folds(
+    model: Any, block: Block, dataset: Dataset, loss: Loss, splits: list[Any], which: slice
+) -> Iterator[Fold]:
+    """Each fold is weighted as a fit on its training rows alone would weight it."""
+    numbers = np.arange(dataset.n_rows)
+    given = block.weights if len(block.weights) else np.ones(len(numbers))
+    weights = dataset.table.shares(numbers, 1.0)
+    for k, (training, held_out) in list(enumerate(splits))[which]:
+        counts = np.bincount(numbers[training], minlength=len(numbers))
+        if getattr(model, "class_weight", None) == "balanced":
+            rows = MemorySource(replace(block, weights=counts * given))
+            weights = model._learn_targets(rows).encode(block, loss).weights
+        if not counts @ weights:
+            raise ValueError(
+                f"The training rows of fold {k} have no weight. Choose other folds, "
+                "for example with cv=KFold(shuffle=True)."
+            )
+        yield Fold(dataset.reweighted(counts * weights), numbers[held_out], weights)
+
+
+def _minus_loss(loss: Loss, fold: Fold, models: Array) -> Array:
+    return -fold.held_out_losses(loss, models)
+
+
+def _by_scorer(scorer: Any, model: Any, X: Any, block: Block, fold: Fold, models: Array) -> Array:
+    """The scorer gets the rows as the caller holds them, and the sample weights if any."""
+    rows, candidate, scores = fold.held_out, copy(model), np.full(len(models), np.nan)
+    weights = {"sample_weight": block.weights[rows]} if len(block.weights) else {}
+    if not len(rows) or (weights and not weights["sample_weight"].any()):
+        return scores
+    X = _safe_indexing(block.X if sp.issparse(X) else indexable(X)[0], rows)
+    for k, own in enumerate(models):
+        vars(candidate).update(model._parameters(fold.training.to_caller([own])))
+        scores[k] = scorer(candidate, X, block.y[rows], **weights)
+    return scores
+
+
+def _check(path: ScoredPath, tol: float | None) -> None:
+    if np.isnan(path.scores).all():
+        raise ValueError(
+            "No fold could be scored. Check that the held-out rows have weight, "
+            "and that scoring is defined on so few of them."
+        )
+    if not (path.converged or tol is None):
+        warnings.warn(
+            "Some fits along the path stopped short of tol, so their scores may be off. "
+            "Raise max_iter or tol, or leave out the smallest alphas.",
+            ConvergenceWarning,
+            stacklevel=4,
+        )

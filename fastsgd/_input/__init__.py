@@ -1,0 +1,1 @@
+"""From what the caller holds to checked blocks: arrays, frames, targets, streams and Dask."""

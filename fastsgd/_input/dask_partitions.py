@@ -1,0 +1,88 @@
+"""Cutting the targets and the weights at the same rows as a Dask X."""
+
+from bisect import bisect_left, bisect_right
+from itertools import accumulate, pairwise
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+
+from fastsgd._input.frames import as_frame, is_dask
+
+
+def whole_rows(data: Any) -> Any:
+    if not isinstance(data, da.Array) or data.ndim < 2 or data.numblocks[1] == 1:
+        return data
+    return data.rechunk({1: -1})
+
+
+def partitions(data: Any) -> list[Any]:
+    if isinstance(data, da.Array):
+        return list(np.ravel(whole_rows(data).to_delayed()))
+    # Optimised apart, columns of one frame get other partitions, and after a shuffle other orders.
+    return data.to_delayed(optimize_graph=False)
+
+
+def aligned_partitions(X: Any, **columns: Any) -> list[list[Any]]:
+    """Return the partitions of X, then the same rows of each other argument.
+
+    Those may be Dask collections, data in memory, a number or None.
+    """
+    tables = {"X": X, **columns}
+    parts = {name: partitions(table) for name, table in tables.items() if is_dask(table)}
+    (lengths,) = dask.compute({name: _lengths(tables[name], parts[name]) for name in parts})
+    wanted, aligned = lengths["X"], []
+    for name, table in tables.items():
+        if table is None or np.isscalar(table):
+            aligned.append([table] * len(wanted))
+            continue
+        as_frame(table)  # Refuses a lazy frame.
+        given = lengths[name] if name in parts else [len(table)]
+        if sum(given) != sum(wanted):
+            raise ValueError(f"X has {sum(wanted)} rows, but {name} has {sum(given)}.")
+        if name not in parts:
+            pieces = (_rows(table, *span) for span in pairwise([0, *accumulate(wanted)]))
+            aligned.append([dask.delayed(piece, traverse=False) for piece in pieces])
+        else:
+            aligned.append(parts[name] if given == wanted else _recut(parts[name], given, wanted))
+    return aligned
+
+
+def _lengths(table: Any, parts: list[Any]) -> list[Any]:
+    """Return the number of rows in each partition, delayed if it must be counted."""
+    if isinstance(table, da.Array) and not np.isnan(table.shape[0]):
+        return list(table.chunks[0])
+    return [dask.delayed(_count_rows)(part) for part in parts]
+
+
+def _count_rows(part: Any) -> int:
+    return part.shape[0]
+
+
+def _recut(parts: list[Any], given: list[int], wanted: list[int]) -> list[Any]:
+    edges, result = [0, *accumulate(given)], []
+    for start, stop in pairwise([0, *accumulate(wanted)]):
+        touched = range(bisect_right(edges, start) - 1, bisect_left(edges, stop))
+        pieces = [
+            dask.delayed(_rows)(parts[k], max(start - edges[k], 0), stop - edges[k])
+            for k in touched
+            if given[k]
+        ]
+        result.append(dask.delayed(_joined)(*pieces) if pieces else np.empty(0))
+    return result
+
+
+def _rows(table: Any, start: int, stop: int) -> Any:
+    return getattr(table, "iloc", table)[start:stop]
+
+
+def _joined(*pieces: Any) -> Any:
+    """Concatenate in the pieces' own type, which keeps nullable integers exact and masks on."""
+    if hasattr(pieces[0], "iloc"):
+        import pandas as pd
+
+        return pd.concat(pieces)
+    return (
+        np.ma.concatenate(pieces) if any(map(np.ma.is_masked, pieces)) else np.concatenate(pieces)
+    )

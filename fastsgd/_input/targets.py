@@ -1,0 +1,156 @@
+"""How y becomes one or more problems with a single numeric target."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from fastsgd._design.blocks import Block
+from fastsgd._input.inputs import read_numbers
+from fastsgd._input.labels import read_labels, weights_of_classes
+from fastsgd._jit.compilation import Array
+from fastsgd._jit.matrices import as_contiguous
+from fastsgd.losses import Loss
+
+
+@dataclass(frozen=True)
+class Values:
+    """The targets of a regression: each column of y is a problem."""
+
+    n_outputs: int
+
+    @staticmethod
+    def read(y: Any) -> Array:
+        values = read_numbers(y, "y")
+        return values[:, 0] if values.shape[1:] == (1,) else values
+
+    @classmethod
+    def of(cls, block: Block) -> Self:
+        return cls(block.y[0].size)
+
+    def __add__(self, other: Self) -> Self:
+        self.check_same(other)
+        return self
+
+    def check_same(self, other: Self) -> None:
+        if other != self:
+            raise ValueError(
+                f"y has {other.n_outputs} columns, but earlier rows had {self.n_outputs}. "
+                "Keep them the same, or start over with fit."
+            )
+
+    def encode(self, block: Block, loss: Loss) -> Block:
+        """Return the block with checked targets for all outputs: a column each, if several."""
+        self.check_same(self.of(block))
+        loss.check_targets(block.y[block.weights > 0] if len(block.weights) else block.y)
+        return block
+
+    def select(self, block: Block, output: int, loss: Loss) -> Block:
+        if block.y.size != self.n_outputs * len(block.y):
+            self.check_same(self.of(block))
+        y = block.y if block.y.ndim == 1 else as_contiguous(block.y[:, output], np.float64)
+        loss.check_targets(y[block.weights > 0] if len(block.weights) else y)
+        return block if y is block.y else replace(block, y=y)
+
+    def score_terms(self, block: Block, predictions: Array) -> list[Array]:
+        y, weights = block.y.reshape(len(block.y), -1), _weights_of(block)
+        mean = np.average(y, axis=0, weights=weights)
+        errors = y - predictions.reshape(y.shape)
+        weight = np.full(len(mean), weights.sum())
+        return [np.array([weight, mean, weights @ (y - mean) ** 2, weights @ errors**2])]
+
+    def score(self, terms: list[Array]) -> float:
+        """Return R^2, averaged over the outputs, from the terms of all blocks."""
+        weight, mean, spread, error = np.stack(terms, axis=1)
+        between = weight * (mean - np.average(mean, axis=0, weights=weight)) ** 2
+        total, error = (spread + between).sum(axis=0), error.sum(axis=0)
+        return float(
+            np.where(total > 0, 1 - error / np.where(total > 0, total, 1), error == 0).mean()
+        )
+
+
+@dataclass(frozen=True)
+class LabelWeights:
+    """The summed sample weight of each label."""
+
+    weights: dict[Any, float]
+    dtype: np.dtype
+
+    @classmethod
+    def of(cls, block: Block) -> Self:
+        labels = np.unique(block.y)
+        sums = np.bincount(np.searchsorted(labels, block.y), _weights_of(block))
+        return cls(dict(zip(labels.tolist(), sums.tolist(), strict=True)), labels.dtype)
+
+    def __add__(self, other: Self) -> "LabelWeights":
+        weights = Counter(self.weights)
+        weights.update(other.weights)
+        return LabelWeights(dict(weights), np.result_type(self.dtype, other.dtype))
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The targets of a classification: each class against the rest, or one problem for two."""
+
+    classes: Array
+    class_weights: Array | None
+
+    read = staticmethod(read_labels)
+
+    @classmethod
+    def weighted(cls, classes: Array, class_weight: Any, totals: Array | None = None) -> Self:
+        if len(classes) < 2:
+            raise ValueError(
+                f"The number of classes has to be greater than one; got {len(classes)} class."
+            )
+        if class_weight is None:
+            return cls(classes, None)
+        if class_weight != "balanced":
+            weights = weights_of_classes(class_weight, classes)
+        elif totals is None:
+            raise ValueError(
+                "class_weight 'balanced' is not supported for partial_fit, which cannot know the "
+                "class frequencies. Pass a dict, from compute_class_weight on a sample."
+            )
+        else:
+            weights = np.where(totals > 0, totals.mean() / totals, 0.0)
+        if not np.all(np.isfinite(weights) & (weights >= 0)):
+            raise ValueError(f"class_weight must be finite and not negative; got {class_weight}.")
+        return cls(classes, weights)
+
+    @property
+    def n_outputs(self) -> int:
+        return 1 if len(self.classes) == 2 else len(self.classes)
+
+    def encode(self, block: Block, loss: Loss) -> Block:
+        """Return the weighted block, with y as -1 and 1 for two classes, else as class numbers."""
+        if self.n_outputs == 1:
+            return self.select(block, 0, loss)
+        numbers, weights = self._numbers(block.y), block.weights
+        if self.class_weights is not None:
+            weights = _weights_of(block) * self.class_weights[numbers]
+        return replace(block, y=numbers, weights=weights)
+
+    def select(self, block: Block, output: int, loss: Loss) -> Block:
+        positive = self.classes[-1 if self.n_outputs == 1 else output]
+        weights = block.weights
+        if self.class_weights is not None:
+            weights = _weights_of(block) * self.class_weights[self._numbers(block.y)]
+        return replace(block, y=np.where(block.y == positive, 1.0, -1.0), weights=weights)
+
+    def _numbers(self, labels: Array) -> Array:
+        # In range even for the new label of a stream that changed, which the pass then refuses.
+        return np.searchsorted(self.classes[:-1], labels)
+
+    def score_terms(self, block: Block, predictions: Array) -> list[Array]:
+        weights = _weights_of(block)
+        return [np.array([weights @ (predictions == block.y), weights.sum()])]
+
+    def score(self, terms: list[Array]) -> float:
+        right, total = sum(terms)  # type: ignore[misc]
+        return float(right / total)
+
+
+def _weights_of(block: Block) -> Array:
+    return block.weights if len(block.weights) else np.ones(len(block.y))

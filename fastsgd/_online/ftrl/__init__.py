@@ -1,0 +1,1 @@
+"""FTRL-Proximal, for many sparse columns."""

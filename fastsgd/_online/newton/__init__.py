@@ -1,0 +1,1 @@
+"""Online Newton steps, for few columns."""

@@ -1,0 +1,275 @@
+"""One implicit Newton step per row, with a running curvature matrix A = U' D U for each output.
+
+An implicit step cannot overshoot (Toulis and Airoldi, 2017).
+For the squared loss this is recursive least squares. Keeping the factors of A
+(Gentleman, 1973) instead of its inverse makes it indifferent to column scales.
+"""
+
+import math
+
+from fastsgd._jit.compilation import Array, Kernel, Output, helper
+from fastsgd._jit.lanes import WIDTH, lane_sum, load, splat, store
+from fastsgd._jit.loss_calls import CompiledLoss, smoothed_terms
+from fastsgd._jit.rows import Rows, add_row
+from fastsgd._online.terms import (
+    CURVATURE,
+    LOSS,
+    MEMORY,
+    N_STATS,
+    ROWS,
+    WEIGHT,
+    OnlineRule,
+    count_row,
+    level_shift,
+    loss_share,
+    observe_curvature,
+    observe_loss,
+    scoring_terms,
+    target_of,
+    to_log_odds,
+    trusted_share,
+)
+
+# An output's state is a matrix with these rows, padded to whole lanes. Columns are measured from
+# ORIGIN, and the intercept is the last. EXTENT is the size of a column that its prior was made
+# for. PIVOTS is D, and U, without its unit diagonal, starts at FACTOR. ROW and WORK are scratch.
+STATS, MODEL, ORIGIN, EXTENT, PIVOTS, ROW, WORK, FACTOR = range(8)
+RIDGE_WEIGHT = N_STATS  # The weight of rows that the L2 penalty in A already answers for.
+
+# A column's prior, in rows at its largest value so far. The squared loss needs next to none.
+PRIOR_ROWS, _SQUARED_PRIOR_ROWS = 0.25, 1e-9
+# Adding the L2 penalty to A costs as much as d / 4 rows, so it is added ahead: for a share of the
+# rows so far, and for at least this many rows per entry of A, which at 300 columns is that cost.
+_RIDGE_SLACK, _RIDGE_ROWS_PER_ENTRY = 0.025, 1e-3
+# Under softmax the classes step at once, as if alone. But a class's rivals move its odds as far
+# again, and the whole Hessian is once to twice its diagonal.
+_SOFTMAX_WIDTH, _SOFTMAX_CURVATURE = 2.0, 1.5
+_TINY = 1e-300
+
+
+@Kernel
+def online_newton(
+    X: Rows,
+    y: Array,
+    weights: Array,
+    order: Array,
+    loss: CompiledLoss,
+    rule: OnlineRule,
+    states: Output,
+    models: Output,
+) -> float:
+    """For each row: w <- w - s * loss'(y, x . w_new) * A^-1 x, then A <- A + s * h * x x'.
+
+    Writes a row of ``models`` for each output. Returns the summed loss, or NaN for bad data.
+    """
+    n_outputs, d = len(models), models.shape[1] - 1
+    margins = models.reshape(-1)[:n_outputs]  # Scratch until the end.
+    together = n_outputs if rule.softmax else 1  # One at a time, a state stays in the cache.
+    loss_sum = 0.0
+    for first in range(0, n_outputs, together):
+        for row in order:
+            weight = weights[row] if len(weights) else 1.0
+            for k in range(first, first + together):
+                margins[k] = _read_row(states[k], d, X, row, weight, rule)
+                if not math.isfinite(margins[k]):
+                    return math.nan
+            if weight == 0:
+                continue
+            if rule.softmax:
+                to_log_odds(margins)
+            for k in range(first, first + together):
+                target = target_of(y, row, k, n_outputs)
+                value = _learn_row(states[k], d, target, margins[k], weight, loss, rule)
+                loss_sum += weight * loss_share(rule, target, value)
+    for k in range(n_outputs):
+        if not _write_model(states[k], d, models[k]):
+            return math.nan
+    return loss_sum
+
+
+@helper
+def _read_row(state: Array, d: int, X: Rows, row: int, weight: float, rule: OnlineRule) -> float:
+    """Put the row in ROW, measured from the origin, and return its margin."""
+    model, origin, x = state[MODEL], state[ORIGIN], state[ROW]
+    _clear(x)
+    add_row(X, row, 1.0, x, None, row)
+    if state[STATS, ROWS] == 0 and weight > 0 and rule.fit_intercept:
+        for j in range(d):
+            origin[j] = x[j]  # Measuring from the first row removes offsets.
+            model[d] += x[j] * model[j]
+    margin, squares = model[d], 0.0
+    for j in range(d):
+        x[j] -= origin[j]
+        margin += x[j] * model[j]
+        squares += x[j] * x[j]
+    x[d] = rule.fit_intercept
+    return margin if math.isfinite(squares) or weight == 0 else math.nan
+
+
+@helper
+def _learn_row(
+    state: Array,
+    d: int,
+    y: float,
+    margin: float,
+    weight: float,
+    loss: CompiledLoss,
+    rule: OnlineRule,
+) -> float:
+    """Take the step for the row in ROW, and return its loss from before."""
+    stats = state[STATS]
+    # Other losses are expanded around models that were still poor, so early rows must fade.
+    weight *= 1.0 if rule.quadratic else math.sqrt(stats[ROWS] + 1)
+    count_row(stats, rule, weight)
+    if rule.decay < 1:
+        _forget(state, d, rule.decay)
+    shift = level_shift(rule, y, margin, stats[ROWS])
+    state[MODEL, d], margin = state[MODEL, d] + shift, margin + shift
+    value, slope, curvature = scoring_terms(loss, rule, y, margin)
+    observe_loss(stats, rule, value, slope * slope, curvature)
+    if stats[CURVATURE] == 0:
+        return value
+    _widen_prior(state, d, _SQUARED_PRIOR_ROWS if rule.quadratic else PRIOR_ROWS)
+
+    share = 1.0
+    if slope != 0:
+        _copy(state[ROW], state[WORK])
+        width = weight * _solve(state, d) * (_SOFTMAX_WIDTH if rule.softmax else 1.0)
+        slope = smoothed_terms(loss, y, margin, width)[1]  # It is the slope after the step.
+        share = trusted_share(rule, slope, weight * width / (stats[WEIGHT] * stats[CURVATURE]))
+        _move(state, d, share * weight * slope)
+        margin -= width * slope
+    if rule.kinked:
+        curvature = smoothed_terms(loss, y, margin, 0.5 / stats[CURVATURE])[2]
+    else:  # A row counts as far as it was followed.
+        curvature = share * share * scoring_terms(loss, rule, y, margin)[2]
+    observe_curvature(stats, rule, curvature)
+    curvature *= _SOFTMAX_CURVATURE if rule.softmax else 1.0
+    _add_outer_product(state, d, state[ROW], 0, weight * curvature)
+    if rule.l2 and stats[WEIGHT] > (1 + _RIDGE_SLACK) * stats[RIDGE_WEIGHT]:
+        _add_ridge(state, d, rule.l2)
+    return value
+
+
+@helper
+def _write_model(state: Array, d: int, model: Array) -> bool:
+    """Return whether all is finite."""
+    check, model[d] = 0.0, state[MODEL, d]
+    for j in range(d):
+        model[j] = state[MODEL, j]
+        model[d] -= state[ORIGIN, j] * model[j]
+        check += state[PIVOTS, j]
+    return math.isfinite(check + model[d])
+
+
+@helper
+def _forget(state: Array, d: int, decay: float) -> None:
+    """Let A fade. The extents shrink with the priors, which are thus renewed in time."""
+    state[STATS, RIDGE_WEIGHT] *= decay
+    shrinkage = math.sqrt(decay)
+    for j in range(d + 1):
+        state[PIVOTS, j] = max(decay * state[PIVOTS, j], _TINY)
+        state[EXTENT, j] *= shrinkage
+
+
+@helper
+def _widen_prior(state: Array, d: int, prior_rows: float) -> None:
+    """Tie a weight to where it is whenever its column goes twice as far out as ever before.
+
+    A weight learnt on smaller values may be wrong by its whole size, so a move that large
+    never costs more than the loss of a typical row.
+    """
+    stats = state[STATS]
+    row_weight = stats[WEIGHT] / stats[MEMORY]
+    for j in range(d + 1):
+        size = abs(state[ROW, j])
+        if size > 2 * state[EXTENT, j]:
+            state[EXTENT, j] = size
+            strength = prior_rows * stats[CURVATURE] * size * size
+            if j < d and strength * state[MODEL, j] ** 2 > 2 * stats[LOSS] > 0:
+                strength = 2 * stats[LOSS] / state[MODEL, j] ** 2
+            _add_to_diagonal(state, d, j, max(row_weight * strength, _TINY))
+
+
+@helper
+def _add_ridge(state: Array, d: int, l2: float) -> None:
+    """Add more of the L2 penalty to the quadratic, and move to its new minimum."""
+    stats = state[STATS]
+    share_ahead = max(_RIDGE_SLACK, _RIDGE_ROWS_PER_ENTRY * d * d / stats[MEMORY])
+    covered = (1 + share_ahead) * stats[WEIGHT]
+    ridge = l2 * (covered - stats[RIDGE_WEIGHT])
+    stats[RIDGE_WEIGHT] = covered
+    for j in range(d):
+        _add_to_diagonal(state, d, j, ridge)
+    _copy(state[MODEL], state[WORK])
+    state[WORK, d] = 0.0
+    _solve(state, d)
+    _move(state, d, ridge)
+
+
+@helper
+def _solve(state: Array, d: int) -> float:
+    """Replace the x in WORK by A^-1 x, and return x' A^-1 x."""
+    work, leverage = state[WORK], 0.0
+    for i in range(d + 1):
+        part, factors = work[i], state[FACTOR + i]
+        if part != 0:
+            for k in _lanes_after(i, d):
+                store(work, k, load(work, k) - splat(part) * load(factors, k))
+            work[i] = part / state[PIVOTS, i]
+            leverage += part * work[i]
+    for i in range(d - 1, -1, -1):
+        total, factors = splat(0.0), state[FACTOR + i]
+        for k in _lanes_after(i, d):
+            total = total + load(factors, k) * load(work, k)
+        work[i] -= lane_sum(total)
+    return leverage
+
+
+@helper
+def _add_outer_product(state: Array, d: int, x: Array, first: int, weight: float) -> None:
+    """A <- A + weight * x x', by Givens rotations that use up x. It is zero before ``first``."""
+    for i in range(first, d + 1):
+        if weight == 0:
+            return
+        part, pivot, factors = x[i], state[PIVOTS, i], state[FACTOR + i]
+        grown, x[i] = pivot + weight * part * part, 0.0
+        if part != 0 and grown > 0:
+            keep, gain = pivot / grown, weight * part / grown
+            state[PIVOTS, i] = grown
+            weight *= keep
+            for k in _lanes_after(i, d):
+                old, factor = load(x, k), load(factors, k)
+                store(x, k, old - splat(part) * factor)
+                store(factors, k, splat(keep) * factor + splat(gain) * old)
+
+
+@helper
+def _add_to_diagonal(state: Array, d: int, j: int, amount: float) -> None:
+    _clear(state[WORK])
+    state[WORK, j] = 1.0
+    _add_outer_product(state, d, state[WORK], j, amount)
+
+
+@helper
+def _lanes_after(i: int, d: int) -> range:
+    """The lanes that hold columns i + 1 to d. U is zero in the rest of them."""
+    return range((i + 1) & -WIDTH, d + 1, WIDTH)
+
+
+@helper
+def _move(state: Array, d: int, slope: float) -> None:
+    for j in range(d + 1):
+        state[MODEL, j] -= slope * state[WORK, j]
+
+
+@helper
+def _clear(vector: Array) -> None:
+    for k in range(0, len(vector), WIDTH):
+        store(vector, k, splat(0.0))
+
+
+@helper
+def _copy(source: Array, vector: Array) -> None:
+    for k in range(0, len(vector), WIDTH):
+        store(vector, k, load(source, k))

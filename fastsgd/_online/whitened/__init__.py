@@ -1,0 +1,1 @@
+"""Averaged SGD on whitened columns, for long dense rows."""

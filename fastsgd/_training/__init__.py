@@ -1,1 +1,0 @@
-"""What happens around the solvers: settings, the epoch loop, checkpoints."""
