@@ -4,16 +4,16 @@ import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import cache, lru_cache
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numba
 import numpy as np
-from numba.core.errors import NumbaError
 
 from fastsgd._jit import formulas
 from fastsgd._jit.compilation import FLAGS, Array, compile_cached
 from fastsgd._jit.formulas import Ramp, Terms
-from fastsgd._jit.loss_calls import FORMULA_SIGNATURE, SQUARED_ADDRESS, CompiledLoss
+from fastsgd._jit.loss_calls import FORMULA_SIGNATURE, SQUARED_ADDRESS, CompiledLoss, address_of
+from fastsgd._jit.user_code import COMPILE_ERRORS, SHRINKING_STEPS, Definition, contradicting_slope
 
 __all__ = ["Loss", "get_loss"]
 
@@ -21,6 +21,9 @@ Link: TypeAlias = Literal["identity", "log"]
 Targets: TypeAlias = Literal["real", "non-negative", "positive", "sign"]
 
 _SQUARED = CompiledLoss(SQUARED_ADDRESS, 0.0, True)
+# A user's derivative is tested on this many targets, at margins near to a fit and far from it.
+_CHECKED_TARGETS = 8
+_CHECKED_OFFSETS = np.outer([-1, 1], [0.013, 0.37, 2.9]).ravel()
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Loss:
         compile. It should be convex in ``z``. In a classifier ``y`` is -1 or 1.
     derivative : callable
         ``derivative(y, z)``, the derivative of the value in ``z``. At a kink,
-        that of either side.
+        that of either side. A fit refuses one that finite differences contradict.
     link : {"identity", "log"}, default="identity"
         With "log", a regressor predicts ``exp(z)``.
     targets : {"real", "non-negative", "positive", "sign"}, default="real"
@@ -65,7 +68,7 @@ class Loss:
     @property
     def compiled(self) -> CompiledLoss:
         """The form to pass as ``loss`` to a kernel inside an ``@njit`` function."""
-        return CompiledLoss(_compile_own(self.value, self.derivative).address, 0.0, False)
+        return CompiledLoss(self._formula().address, 0.0, False)
 
     @property
     def constant_hessian(self) -> bool:
@@ -98,16 +101,22 @@ class Loss:
         return []
 
     def check_targets(self, y: Array) -> None:
-        """Raise a ValueError if ``y`` holds a target that this loss does not accept."""
-        if self.targets == "real":
-            return
-        is_valid, wanted = _VALID_TARGETS[self.targets]
-        invalid = y[~is_valid(y)]
-        if invalid.size:
-            raise ValueError(
-                f"This loss needs every target to be {wanted}, but y holds {invalid[0]:g}. "
-                "Drop or correct such rows, or choose another loss."
-            )
+        """Raise a ValueError if the loss does not accept ``y``, or has a wrong derivative there."""
+        if self.targets != "real":
+            is_valid, wanted = _VALID_TARGETS[self.targets]
+            invalid = y[~is_valid(y)]
+            if invalid.size:
+                raise ValueError(
+                    f"This loss needs every target to be {wanted}, but y holds {invalid[0]:g}. "
+                    "Drop or correct such rows, or choose another loss."
+                )
+        if not isinstance(self, _BuiltIn) and y.size:
+            formula = self._formula()
+            for target in y.min(), y.max(), *y.flat[:: y.size // _CHECKED_TARGETS + 1]:
+                formula.check_derivative(float(target), self.constant_margin(target))
+
+    def _formula(self) -> "_OwnFormula":
+        return _own_formula(Definition.of(self.value), Definition.of(self.derivative))
 
     def constant_margin(self, mean_target: float) -> float:
         """Return the margin of the model that always predicts the mean."""
@@ -124,35 +133,65 @@ _VALID_TARGETS: dict[str, tuple[Callable[[Array], Array], str]] = {
 }
 
 
-@cache  # Also keeps the machine code alive for as long as an address to it may be held.
-def _compile_own(value: Any, derivative: Any) -> Any:
-    value, derivative = (
-        numba.njit(**FLAGS)(getattr(function, "py_func", function))
-        for function in (value, derivative)
-    )
+class _OwnFormula:
+    """A user's value and derivative as one compiled formula, with a numerical curvature."""
 
-    def formula(y: float, z: float, parameter: float, width: float) -> Terms:
-        slope = float(derivative(y, z))
-        nudged = z + 1e-7 * (abs(z - y) + 1e-5 * (abs(z) + abs(y))) + 1e-200
-        return float(value(y, z)), slope, max((derivative(y, nudged) - slope) / (nudged - z), 0.0)
+    def __init__(self, *definitions: Definition) -> None:
+        value, derivative = (definition.compile() for definition in definitions)
 
-    try:
-        return numba.cfunc(FORMULA_SIGNATURE, **FLAGS)(formula)
-    except (NumbaError, TypeError) as error:
-        raise ValueError(
-            "Numba could not compile the loss. Its value and derivative must each take two "
-            "floats, (y, z), and return one, using only arithmetic, math and NumPy."
-        ) from error
+        def formula(y: float, z: float, parameter: float, width: float) -> Terms:
+            slope = float(derivative(y, z))
+            nudged = z + 1e-7 * (abs(z - y) + 1e-5 * (abs(z) + abs(y))) + 1e-200
+            curvature = max((derivative(y, nudged) - slope) / (nudged - z), 0.0)
+            return float(value(y, z)), slope, curvature
+
+        try:
+            self._terms = numba.njit(FORMULA_SIGNATURE, **FLAGS)(formula)
+        except COMPILE_ERRORS as error:
+            raise ValueError(
+                "Numba could not compile the loss. Its value and derivative must each take two "
+                "floats, (y, z), and return one, using only arithmetic, math and NumPy."
+            ) from error
+        self.address = address_of(self._terms)
+        self._checked: set[tuple[float, int]] = set()
+
+    def check_derivative(self, y: float, fitting_margin: float) -> None:
+        """Test margins on both sides of a fit and of zero, once for each sign and size of y."""
+        kind = np.sign(y), math.frexp(y)[1]
+        if kind in self._checked:
+            return
+        size = abs(fitting_margin) or 1.0
+        for z in *(fitting_margin + size * _CHECKED_OFFSETS), *_CHECKED_OFFSETS:
+            steps = max(size, abs(z)) * SHRINKING_STEPS
+            values = [self._term(y, margin, 0) for margin in (z, *(z - steps), *(z + steps))]
+            slope = self._term(y, z, 1)
+            if (measured := contradicting_slope(slope, np.array(values), steps)) is not None:
+                raise ValueError(
+                    f"The loss's derivative is not that of its value: at y={y:.6g}, z={z:.6g} it "
+                    f"gives {slope:.6g}, but the value changes at the rate {measured:.6g}. "
+                    "Check its sign and its factors."
+                )
+        self._checked.add(kind)
+
+    def _term(self, y: float, z: float, position: int) -> float:
+        try:
+            return self._terms(y, z, 0.0, 0.0)[position]
+        except Exception:  # The loss may refuse a margin that no fit would reach.
+            return math.nan
 
 
-@cache
-def _compile_built_in(formula: str) -> Any:
-    return compile_cached(numba.cfunc, getattr(formulas, formula), FORMULA_SIGNATURE)
+# Unbounded, because the machine code must live for as long as an address to it may be held.
+_own_formula = cache(_OwnFormula)
 
 
 @cache
 def _jitted(formula: str) -> Callable[..., Terms]:
-    return numba.njit(**FLAGS)(getattr(formulas, formula))
+    return compile_cached(getattr(formulas, formula), FORMULA_SIGNATURE)
+
+
+@cache
+def _built_in_address(formula: str) -> int:
+    return address_of(_jitted(formula))
 
 
 @dataclass(frozen=True)
@@ -181,7 +220,7 @@ class _BuiltIn(Loss):
     def compiled(self) -> CompiledLoss:
         if self.constant_hessian:
             return _SQUARED
-        address = _compile_built_in(self.value.formula).address
+        address = _built_in_address(self.value.formula)
         return CompiledLoss(address, self.value.parameter, self.is_piecewise)
 
     @property

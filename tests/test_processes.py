@@ -122,3 +122,39 @@ def test_ctrl_c_stops_a_fit_and_leaves_the_last_model():
             child.send_signal(signal.SIGINT)
             assert child.stdout.readline() == "8\n"
     assert child.returncode == 0
+
+
+def test_threads_work_after_the_main_thread_has_ended():
+    code = """
+        import threading
+        from fastsgd._jit.threads import map_in_threads
+
+        def late():
+            threading.main_thread().join()
+            print(map_in_threads(abs, [-1, -2, -3]))
+
+        threading.Thread(target=late).start()
+    """
+    assert run_python(code) == "[1, 2, 3]"
+
+
+SHUFFLE = "from fastsgd.kernels import shuffled_order; print(shuffled_order(10**6).max())"
+
+
+def test_import_from_a_zip_file(installed, tmp_path):
+    archive = shutil.make_archive(tmp_path / "zipped", "zip", tmp_path, "fastsgd")
+    code = f"import sys; sys.path.insert(0, {archive!r}); {SHUFFLE}"
+    code += "; print('zipped' in sys.modules['fastsgd'].__file__)"
+    assert run_python(code, XDG_CACHE_HOME=tmp_path).split() == ["999999", "True"]
+
+
+def test_two_processors_that_share_a_cache_get_two_names(tmp_path):
+    for features in ("+sse2", "+sse2,+sse3"):
+        host = f"import numba.core.codegen as c; c.get_host_cpu_features = lambda: {features!r}"
+        run_python(f"{host}; {SHUFFLE}", NUMBA_CACHE_DIR=tmp_path)
+    assert len(list(tmp_path.rglob("*.nbi"))) == 2
+
+
+def test_disabled_jit_is_named():
+    code = f"try: {SHUFFLE}\nexcept RuntimeError as error: print(error)"
+    assert "NUMBA_DISABLE_JIT" in run_python(code, NUMBA_DISABLE_JIT="1")

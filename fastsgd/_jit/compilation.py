@@ -8,12 +8,15 @@ import types
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from numbers import Real
 from typing import Annotated, Any, TypeAlias
 
 import numba
 import numpy as np
 from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.errors import NumbaError
+from numba.core.registry import CPUDispatcher, cpu_target
 from numba.extending import overload
 from numpy.typing import NDArray
 
@@ -54,21 +57,28 @@ def helper(function: Callable[..., Any]) -> Callable[..., Any]:
     return numba.njit(**HELPER_FLAGS)(function)
 
 
-def compile_cached(
-    compiler: Callable[..., Any], function: Any, signature: Any, **flags: Any
-) -> Any:
+def check_jit_is_enabled() -> None:
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError(
+            "fastsgd's kernels use vector instructions that only exist compiled, so they cannot "
+            "run under NUMBA_DISABLE_JIT. Unset that variable."
+        )
+
+
+def compile_cached(function: Any, signature: Any, **flags: Any) -> Any:
     """Compile one signature of ``function``, under a cache name of its own.
 
     Numba misses changes to callees in other files, and takes no lock when it
     numbers the signatures of one function. A name made from the sources, the
-    signature and the target rules out both stale and swapped machine code.
+    signature and the processor rules out both stale and swapped machine code.
     """
-    config = numba.config
-    target = (config.CPU_NAME, config.CPU_FEATURES, config.BOUNDSCHECK)
+    check_jit_is_enabled()
+    target = cpu_target.target_context.codegen().magic_tuple(), numba.config.BOUNDSCHECK
     identity = f"{_source_digest(function.__module__)}{signature}{target}".encode()
     renamed = types.FunctionType(function.__code__, function.__globals__)
     renamed.__qualname__ += "_" + hashlib.sha256(identity).hexdigest()[:16]
-    cached = compiler(signature, cache=True, **FLAGS, **flags)
+    flags |= FLAGS | {"no_cfunc_wrapper": True}
+    cached = numba.njit(signature, cache=True, **flags)
     with suppress(RuntimeError, OSError):  # Numba raises these where no cache folder is writable.
         try:
             return cached(renamed)
@@ -77,7 +87,7 @@ def compile_cached(
         except Exception:  # Unpickling a damaged file can raise nearly anything.
             FunctionCache(renamed).flush()
             return cached(renamed)
-    return compiler(signature, **FLAGS, **flags)(renamed)
+    return numba.njit(signature, **flags)(renamed)
 
 
 class Kernel:
@@ -91,46 +101,48 @@ class Kernel:
         self.function = function
         _source_digest(function.__module__)  # Now, while the files are those that were imported.
         self._variants: dict[tuple[Any, ...], Callable[..., Any]] = {}
-        self._latest: Callable[..., Any] | None = None
+        self._routes: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        # Numba's own test of the types is far quicker than ours. An open dispatcher demands
+        # exact types, where one with a fixed signature would cast 0.5 to an integer.
+        self._dispatcher = CPUDispatcher(function)
+        self._dispatcher._compile_for_args = self._route
 
     def __call__(self, *arguments: Any) -> Any:
-        if self._latest is not None:
-            try:
-                return self._latest(*arguments)
-            except TypeError:  # Numba's own test of the types is far quicker than ours.
-                pass
-        kinds = _kind(arguments)
-        if kinds not in self._variants:
-            self._variants[kinds] = self.compile_for(*arguments)
-        variant = self._latest = self._variants[kinds]
-        return variant(*arguments)
+        return self._dispatcher(*arguments)
 
-    def compile_for(self, *arguments: Any) -> Callable[..., Any]:
-        """Return the machine code for arguments of these types."""
+    def compile_for(self, *arguments: Any) -> Any:
+        """Return the machine code for arguments of these types. It casts any other numbers."""
         parameters = inspect.signature(self.function).parameters.values()
         signature = tuple(
-            _numba_type(argument, parameter.annotation in (Output, Output | None))
+            _numba_type(argument, parameter.annotation)
             for argument, parameter in zip(arguments, parameters, strict=True)
         )
-        return compile_cached(
-            numba.njit, self.function, signature, nogil=True, _nrt=False, no_cfunc_wrapper=True
-        )
+        if signature not in self._variants:
+            flags = {"nogil": True, "_nrt": False}
+            self._variants[signature] = compile_cached(self.function, signature, **flags)
+        return self._variants[signature]
+
+    @global_compiler_lock
+    def _route(self, *arguments: Any) -> Callable[..., Any]:
+        """Tell the dispatcher where arguments of exactly these types go."""
+        exact = tuple(map(numba.typeof, arguments))
+        if exact not in self._routes:
+            (compiled,) = self.compile_for(*arguments).overloads.values()
+            self._dispatcher._insert([kind._code for kind in exact], compiled.entry_point, False)
+            self._routes[exact] = compiled.entry_point
+        return self._routes[exact]
 
 
-def _kind(argument: Any) -> Any:
+def _numba_type(argument: Any, annotation: Any) -> Any:
     if isinstance(argument, np.ndarray):
-        return argument.dtype.char, argument.ndim
-    if isinstance(argument, tuple):
-        return type(argument), *map(_kind, argument)
-    return type(argument)
-
-
-def _numba_type(argument: Any, writable: bool) -> Any:
-    if isinstance(argument, np.ndarray):
-        element = numba.from_dtype(argument.dtype)
+        if not argument.flags.c_contiguous:
+            raise TypeError("A kernel takes C-contiguous arrays only.")
+        element, writable = numba.from_dtype(argument.dtype), annotation in (Output, Output | None)
         return numba.types.Array(element, argument.ndim, "C", readonly=not writable)
     if type(argument) is tuple:
-        return numba.types.Tuple([_numba_type(part, writable) for part in argument])
+        return numba.types.Tuple([_numba_type(part, annotation) for part in argument])
+    if annotation is float and isinstance(argument, Real):
+        return numba.float64
     return numba.typeof(argument)
 
 

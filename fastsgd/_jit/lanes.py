@@ -24,6 +24,7 @@ _INT32 = ir.IntType(32)
 _INT64 = ir.IntType(64)
 _VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
 _FAST = ("reassoc", "contract")
+_L1, _L2 = 3, 2  # LLVM's "locality" of a prefetch
 
 
 class _LanesType(types.Type):
@@ -161,16 +162,19 @@ def count_below(typing_context: Any, array: Any, position: Any, count: Any, limi
     return types.int64(array, types.int64, types.int64, array.dtype), generate
 
 
+def _ask_for(builder: Any, pointer: Any, locality: int) -> None:
+    read, data = _INT32(0), _INT32(1)
+    arguments = [builder.bitcast(pointer, cgutils.voidptr_t), read, _INT32(locality), data]
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
+
+
 def _prefetcher(locality: int) -> Any:
     @intrinsic
     def ask(typing_context: Any, array: Any, position: Any) -> Any:
         """Ask for the cache line of one element. Any position is safe."""
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-            address = _address(context, builder, signature, values)
-            read, data = _INT32(0), _INT32(1)
-            arguments = [builder.bitcast(address, cgutils.voidptr_t), read, _INT32(locality), data]
-            _call(builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
+            _ask_for(builder, _address(context, builder, signature, values), locality)
 
         return types.void(array, types.int64), generate
 
@@ -178,9 +182,19 @@ def _prefetcher(locality: int) -> Any:
 
 
 # Into L2: it keeps far more misses in flight than L1, which halves the time of long rows.
-prefetch = _prefetcher(2)
+prefetch = _prefetcher(_L2)
 # Into L1, for short rows whose values lead to further loads.
-prefetch_near = _prefetcher(3)
+prefetch_near = _prefetcher(_L1)
+
+
+@intrinsic
+def prefetch_address(typing_context: Any, address: Any) -> Any:
+    """As `prefetch`, for memory that is known by an integer address."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        _ask_for(builder, builder.inttoptr(values[0], cgutils.voidptr_t), _L2)
+
+    return types.void(types.int64), generate
 
 
 @intrinsic

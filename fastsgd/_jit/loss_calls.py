@@ -3,7 +3,6 @@
 import math
 from typing import Any, NamedTuple
 
-from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
@@ -30,11 +29,21 @@ def _call_formula(
     typing_context: Any, address: Any, y: Any, z: Any, parameter: Any, width: Any
 ) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        result = context.get_value_type(signature.return_type)
-        formula = ir.FunctionType(result, [ir.DoubleType()] * 4)
-        return builder.call(builder.inttoptr(values[0], formula.as_pointer()), values[1:])
+        # Numba's own calling convention, unlike C's, lets an exception through to Python.
+        convention, kinds = context.call_conv, (signature.return_type, FORMULA_SIGNATURE.args)
+        formula = builder.inttoptr(values[0], convention.get_function_type(*kinds).as_pointer())
+        status, terms = convention.call_function(builder, formula, *kinds, values[1:])
+        with builder.if_then(status.is_error, likely=False):
+            convention.return_status_propagate(builder, status)
+        return terms
 
     return FORMULA_SIGNATURE.return_type(types.int64, *FORMULA_SIGNATURE.args), generate
+
+
+def address_of(formula: Any) -> int:
+    """Return where the machine code of a function with `FORMULA_SIGNATURE` starts."""
+    (compiled,) = formula.overloads.values()
+    return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
 
 
 @helper

@@ -1,4 +1,4 @@
-"""Threads for kernels that release the GIL.
+"""Cutting work into slices, and running them on threads.
 
 Numba's own ``parallel=True`` is no option for a library: on OpenMP a forked
 child dies, and on its work queue two Python threads abort the process.
@@ -6,14 +6,17 @@ child dies, and on its work queue two Python threads abort the process.
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from typing import TypeVar
+from concurrent.futures import Future
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MAX_THREADS = 256
+# The float64 values that a slice may hold and stay in a core's L2 cache: half a megabyte.
+CACHED_VALUES = 1 << 16
 # Matrix entries for one kernel call: a few milliseconds, so that Ctrl-C is seen soon.
 _CALL_ENTRIES = 1 << 23
 _MAX_CALL_ROWS = 1 << 17
@@ -21,19 +24,58 @@ _MAX_CALL_ROWS = 1 << 17
 _THREAD_ENTRIES = 1 << 19
 
 
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(MAX_THREADS, thread_name_prefix="fastsgd")  # Starts them on demand.
+class Worker:
+    """A thread that runs calls in turn. ThreadPoolExecutor takes none once the main thread ends."""
+
+    def __init__(self, name: str = "fastsgd") -> None:
+        self._calls: SimpleQueue[Any] = SimpleQueue()
+        Thread(target=self._serve, name=name, daemon=True).start()
+
+    def submit(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+        future: Future[Result] = Future()
+        self._calls.put((future, function, arguments))
+        return future
+
+    def close(self) -> None:
+        """Let the thread end after the calls that it has."""
+        self._calls.put(None)
+
+    def _serve(self) -> None:
+        for future, function, arguments in iter(self._calls.get, None):
+            try:
+                future.set_result(function(*arguments))
+            except BaseException as error:
+                future.set_exception(error)
+            del future, function, arguments  # An idle thread must keep no data alive.
 
 
+_idle: list[Worker] = []
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=_idle.clear)
+
+
+def _take_worker() -> Worker:
+    try:
+        return _idle.pop()
+    except IndexError:
+        return Worker()
 
 
 def map_in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """Run ``function`` on all items at once, one thread each, and return the results in order."""
-    others = [_pool().submit(function, item) for item in items[1:]]
-    return [function(items[0]), *(other.result() for other in others)]
+    workers = [_take_worker() for _ in items[1:]]
+    others = [worker.submit(function, items[k]) for k, worker in enumerate(workers, 1)]
+    try:
+        return [function(items[0]), *(other.result() for other in others)]
+    finally:
+        for other in others:
+            other.exception()  # Even after an error, no thread may go on writing.
+        _idle.extend(workers)
+
+
+def rows_in_cache(row_values: float, least: int = 1) -> int:
+    """Return how many rows of this many values fit in `CACHED_VALUES`, or ``least`` if more."""
+    return max(int(CACHED_VALUES / max(row_values, 1)), least)
 
 
 def useful_threads(n_entries: float, n_threads: int) -> int:
