@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fastsgd.exceptions import DivergenceError, PenaltyWarning
+from fastsgd.exceptions import DivergenceError
 
 if TYPE_CHECKING:
     from fastsgd import datasets, kernels, losses, plot, schedules
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "DivergenceError",
-    "PenaltyWarning",
     "SGDClassifier",
     "SGDClassifierCV",
     "SGDRegressor",

@@ -12,7 +12,6 @@ from sklearn.utils.metaestimators import available_if
 from fastsgd._design.blocks import Block
 from fastsgd._design.sources import Source
 from fastsgd._estimator.base import BaseSGD
-from fastsgd._estimator.partial_fit import partial_fit
 from fastsgd._input.inputs import is_dask
 from fastsgd._input.targets import Labels, LabelWeights
 from fastsgd._jit.compilation import Array
@@ -100,6 +99,7 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
         standardize: bool = False,
         penalty_factor: Any = None,
         positive: Any = False,
+        interactions: Any = None,
     ) -> None:
         self._keep_parameters(locals())
 
@@ -118,7 +118,7 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
         -------
         self
         """
-        partial_fit(self, X, y, sample_weight, classes)
+        self._learn_chunk(X, y, sample_weight, classes)
         return self
 
     def decision_function(self, X: Any) -> Any:
@@ -133,7 +133,7 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
         ndarray of shape (n_samples,) or (n_samples, n_classes)
             With two classes, a positive margin means ``classes_[1]``.
         """
-        return self._from_margins(X, lambda: _scores)
+        return self._from_margins(X, _scores)
 
     def predict(self, X: Any) -> Any:
         """Return the class with the highest margin.
@@ -147,7 +147,7 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
         ndarray of shape (n_samples,)
             A lazy Dask array if X is a Dask collection.
         """
-        return self._from_margins(X, self._predictor)
+        return self._from_margins(X, self._predictor(self._model.classes))
 
     @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> Any:
@@ -165,7 +165,7 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
         -------
         ndarray of shape (n_samples, n_classes)
         """
-        return self._from_margins(X, lambda: partial(_probabilities, self.loss))
+        return self._from_margins(X, partial(_probabilities, self.loss))
 
     @available_if(_has_probabilities)
     def predict_log_proba(self, X: Any) -> Any:
@@ -201,9 +201,8 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
     def _learn_targets(self, source: Source) -> Labels:
         counted = source.total(LabelWeights.of)
         labels = sorted(counted.weights)
-        self.classes_ = np.array(labels, counted.dtype)
         totals = np.array([counted.weights[label] for label in labels])
-        return Labels.weighted(self.classes_, self.class_weight, totals)
+        return Labels.weighted(np.array(labels, counted.dtype), self.class_weight, totals)
 
     def _known_targets(self) -> Labels:
         return Labels(self.classes_, None)
@@ -211,25 +210,26 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
     def _chunk_targets(self, block: Block, classes: Any) -> Labels:
         if isinstance(classes, Iterable) and not hasattr(classes, "__array__"):
             classes = list(classes)  # NumPy takes a set, or the keys of a dict, for one object.
-        if not hasattr(self, "classes_"):
+        known = self._model.classes
+        if known is None:
             if classes is None:
                 raise ValueError("classes must be passed on the first call to partial_fit.")
-            self.classes_ = np.unique(classes)
-        elif classes is not None and not np.array_equal(self.classes_, np.unique(classes)):
+            known = np.unique(classes)
+        elif classes is not None and not np.array_equal(known, np.unique(classes)):
             raise ValueError(
                 f"`classes={classes!r}` is not the same as on last call to partial_fit, "
-                f"was: {self.classes_!r}"
+                f"was: {known!r}"
             )
-        targets = Labels.weighted(self.classes_, self.class_weight)
-        if unknown := set(block.y.tolist()) - set(self.classes_.tolist()):
+        targets = Labels.weighted(known, self.class_weight)
+        if unknown := set(block.y.tolist()) - set(known.tolist()):
             raise ValueError(
                 f"y holds the label {unknown.pop()!r}, which is not in classes. "
                 "Pass every label as classes in the first call to partial_fit."
             )
         return targets
 
-    def _predictor(self) -> Callable[[Array], Array]:
-        return partial(_labels, self.classes_)
+    def _predictor(self, classes: Any) -> Callable[[Array], Array]:
+        return partial(_labels, classes)
 
 
 def _scores(margins: Array) -> Array:

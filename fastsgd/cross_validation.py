@@ -6,10 +6,10 @@ import numpy as np
 import scipy.sparse as sp
 
 from fastsgd._estimator.base import BaseSGD
-from fastsgd._estimator.blas import one_blas_thread
 from fastsgd._estimator.selection import read_alphas, select_and_fit
 from fastsgd._estimator.settings import CONSTRAINTS, check_parameter
 from fastsgd._input.inputs import is_dask
+from fastsgd._jit.blas import one_blas_thread
 from fastsgd.classifier import SGDClassifier
 from fastsgd.losses import Loss
 from fastsgd.regressor import SGDRegressor
@@ -45,21 +45,14 @@ class _CrossValidated(BaseSGD):
         parameters = self._checked_parameters(X)
         search = {name: parameters.pop(name) for name in _OF_THE_SEARCH}
         model = self._plain(alpha=1.0, **parameters)
-        unfitted = set(vars(model))
-        vars(model).update({k: v for k, v in vars(self).items() if k == "_skl_callbacks"})
+        if hasattr(self, "_skl_callbacks"):
+            model._skl_callbacks = self._skl_callbacks
         with np.errstate(all="ignore"), one_blas_thread():
             path = select_and_fit(model, X, y, sample_weight, groups, **search)
-        coefs = np.array([model._parameters(own)["coef_"] for own in path.models])
+        coefs = np.array([model._model.with_weights(own).coef for own in path.models])
         coefs[path.best] = model.coef_
-        self._replace_fields(
-            [name for name in self.__dict__.get("_learnt", ()) if name not in vars(model)],
-            **{name: value for name, value in vars(model).items() if name not in unfitted},
-            _learnt=sorted(vars(model).keys() - unfitted),
-            alpha_=float(path.alphas[path.best]),
-            alphas_=path.alphas,
-            cv_scores_=path.scores,
-            coef_path_=coefs,
-        )
+        self._model, self.alpha_ = model._model, float(path.alphas[path.best])
+        self.alphas_, self.cv_scores_, self.coef_path_ = path.alphas, path.scores, coefs
         return self
 
     def _checked_parameters(self, X: Any) -> dict[str, Any]:
@@ -88,12 +81,6 @@ class _CrossValidated(BaseSGD):
 
     partial_fit: Any = _needs_all_rows
     fit_stream: Any = _needs_all_rows
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for name in self._plain._get_param_names():  # Loading fills in the base class's defaults.
-            if name not in state and name not in self._get_param_names():
-                del self.__dict__[name]
 
 
 class SGDRegressorCV(_CrossValidated, SGDRegressor):
@@ -151,6 +138,7 @@ class SGDRegressorCV(_CrossValidated, SGDRegressor):
         standardize: bool | None = None,
         penalty_factor: Any = None,
         positive: Any = False,
+        interactions: Any = None,
         epsilon: float = 0.1,
         quantile: float = 0.5,
         power: float = 1.5,
@@ -193,6 +181,7 @@ class SGDClassifierCV(_CrossValidated, SGDClassifier):
         standardize: bool | None = None,
         penalty_factor: Any = None,
         positive: Any = False,
+        interactions: Any = None,
         class_weight: dict[Any, float] | str | None = None,
         epsilon: float = 0.1,
         max_iter: int = 1000,

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse as sp
 from sklearn.base import is_classifier
 
-from fastsgd._estimator.settings import CONSTRAINTS, check_parameter, draw_seed
+from fastsgd._estimator.settings import CONSTRAINTS, NON_NEGATIVE, check_parameter, draw_seed
 from fastsgd._input.inputs import column_names, read_features, read_numbers
 from fastsgd._jit.compilation import Array
 from fastsgd._sgd.examples import ExampleDescent
@@ -319,7 +319,7 @@ def _check_surface(
         check_parameter(owner, "batch_size", size)
     check_parameter(owner, "epochs", epochs, CONSTRAINTS["max_iter"])
     if not callable(learning_rate):
-        check_parameter(owner, "learning_rate", learning_rate, CONSTRAINTS["alpha"])
+        check_parameter(owner, "learning_rate", learning_rate, NON_NEGATIVE)
 
 
 def _trace(

@@ -10,7 +10,6 @@ from sklearn.base import RegressorMixin
 from fastsgd._design.blocks import Block
 from fastsgd._design.sources import Source
 from fastsgd._estimator.base import BaseSGD
-from fastsgd._estimator.partial_fit import partial_fit
 from fastsgd._input.inputs import is_dask
 from fastsgd._input.targets import Values
 from fastsgd._jit.compilation import Array
@@ -162,6 +161,7 @@ class SGDRegressor(RegressorMixin, BaseSGD):
         standardize: bool = False,
         penalty_factor: Any = None,
         positive: Any = False,
+        interactions: Any = None,
     ) -> None:
         self._keep_parameters(locals())
 
@@ -183,7 +183,7 @@ class SGDRegressor(RegressorMixin, BaseSGD):
         self
             If an error is raised instead, the estimator is as it was.
         """
-        partial_fit(self, X, y, sample_weight, None)
+        self._learn_chunk(X, y, sample_weight, None)
         return self
 
     def predict(self, X: Any) -> Any:
@@ -198,7 +198,7 @@ class SGDRegressor(RegressorMixin, BaseSGD):
         ndarray of shape (n_samples,) or (n_samples, n_outputs)
             A lazy Dask array if X is a Dask collection.
         """
-        return self._from_margins(X, self._predictor)
+        return self._from_margins(X, self._predictor(None))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return ``R^2 = 1 - sum(s * (y - prediction)^2) / sum(s * (y - mean(y))^2)``.
@@ -225,10 +225,7 @@ class SGDRegressor(RegressorMixin, BaseSGD):
     def _chunk_targets(self, block: Block, classes: None) -> Values:
         return self._known_targets() if self.__sklearn_is_fitted__() else Values.of(block)
 
-    def _coef_shaped(self, coefs: Array) -> Array:
-        return coefs[0] if len(coefs) == 1 else coefs
-
-    def _predictor(self) -> Callable[[Array], Array]:
+    def _predictor(self, classes: None) -> Callable[[Array], Array]:
         return partial(_means, get_loss(self.loss).link == "log")
 
     def __sklearn_tags__(self) -> Any:

@@ -1,6 +1,7 @@
 """Putting together the solver of each problem, from what all of them share."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -34,15 +35,20 @@ _MOST_SUBSAMPLE_EPOCHS = 10
 
 
 class Assembly:
-    """A problem is one output, or under the multinomial loss all of them."""
+    """A problem is one output, or under the multinomial loss all of them.
+
+    It serves the ``outputs`` that have this loss and penalty; None is all. Problem k is the k-th.
+    """
 
     def __init__(
         self,
         dataset: Dataset,
         problem: Problem,
         options: AutomaticOptions,
+        outputs: Sequence[int] | None = None,
         is_subsample: bool = False,
     ) -> None:
+        self.outputs = range(dataset.n_outputs) if outputs is None else outputs
         self.dataset, self._problem, self._options, self._is_subsample = (
             dataset,
             problem,
@@ -50,13 +56,13 @@ class Assembly:
             is_subsample,
         )
         self.objective = Objective(dataset, problem.penalty.over(dataset, problem.fit_intercept))
-        shape = dataset.n_rows, dataset.width, dataset.row_entries, dataset.n_outputs
+        shape = dataset.n_rows, dataset.width, dataset.row_entries, len(self.outputs)
         self.costs = Costs(problem, *shape, dataset.sparse, dataset.in_memory)
-        self.n_problems = dataset.n_outputs // self.costs.n_coupled
+        self.n_problems = len(self.outputs) // self.costs.n_coupled
         self.baselines = [
             MultinomialBaseline(dataset, problem)
             if self.costs.n_coupled > 1
-            else Baseline(dataset, problem, k)
+            else Baseline(dataset, problem, self.outputs[k])
             for k in range(self.n_problems)
         ]
         self.plan = select(self.costs, self._scales)
@@ -134,7 +140,7 @@ class Assembly:
 
     def _datafit(self, k: int) -> Datafit:
         kind = Multinomial if self.costs.n_coupled > 1 else Envelope
-        return kind(self._problem.loss, k, 1 / self.dataset.targets.weight)
+        return kind(self._problem.loss, self.outputs[k], 1 / self.dataset.targets.weight)
 
     def _tolerance(self, k: int, constant_loss: float | None) -> Task[Tolerance]:
         baseline, dataset = self.baselines[k], self.dataset
@@ -208,7 +214,7 @@ class Assembly:
         options = self._options._replace(tol=subset.width / size / 4)
         if not subset.targets.weight:
             return None
-        subsample = Assembly(subset, self._problem, options, True)
+        subsample = Assembly(subset, self._problem, options, self.outputs, True)
         for builder in subsample.builders:  # What it builds will serve the whole table.
             builder.budget = self.costs.first_budget
         return subsample

@@ -105,7 +105,7 @@ class Costs:
 
     def woodbury(self) -> float:
         wide = self.n_rows < self.width and self.n_rows <= tuning.MOST_FACTORED
-        if not (wide and self.in_memory and self.problem.penalty.l2):
+        if not (wide and self.in_memory and self.problem.penalty.has_l2):
             return math.inf
         pair = self.row_entries * tuning.MULTIPLY_ADD / 2
         if self.sparse:

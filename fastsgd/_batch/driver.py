@@ -1,5 +1,7 @@
 """``learning_rate="auto"``: all outputs on their way to the optimum together."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,20 +24,37 @@ _STALLED = (
 
 
 class AutomaticSolver:
-    """In an epoch every unfinished problem advances once, and they share their reads of X."""
+    """In an epoch every unfinished problem advances once, and they share their reads of X.
+
+    ``problems`` has one for each output. Outputs with the same one share what they can.
+    """
 
     def __init__(
-        self, dataset: Dataset, problem: Problem, options: AutomaticOptions, start: Array | None
+        self,
+        dataset: Dataset,
+        problems: Sequence[Problem],
+        options: AutomaticOptions,
+        start: Array | None,
     ) -> None:
         self._dataset, self._options = dataset, options
-        self._assembly = assembly = Assembly(dataset, problem, options)
-        starts = (
-            [None] * assembly.n_problems
-            if start is None
-            else np.split(dataset.to_solver(start), assembly.n_problems)
+        outputs_of = defaultdict(list)
+        for output, problem in enumerate(problems):
+            outputs_of[problem].append(output)
+        assemblies = [
+            Assembly(dataset, problem, options, own) for problem, own in outputs_of.items()
+        ]
+        self._places = sorted(
+            ((assembly, k) for assembly in assemblies for k in range(assembly.n_problems)),
+            key=lambda place: place[0].outputs[place[1]],
         )
+        count = len(self._places)
+        starts = [None] * count if start is None else np.split(dataset.to_solver(start), count)
         self._solvers = run(
-            dataset.source, (assembly.solver(k, start) for k, start in enumerate(starts))
+            dataset.source,
+            (
+                assembly.solver(k, own)
+                for (assembly, k), own in zip(self._places, starts, strict=True)
+            ),
         )
         self._plateau, self._has_plateaued = Plateau(), False
         self.n_rows, self.finished = dataset.n_rows, False
@@ -76,15 +95,13 @@ class AutomaticSolver:
 
     def _epoch(self, k: int) -> Task[None]:
         yield from self._solvers[k].epoch()
-        solver = self._solvers[k]
+        solver, (assembly, place) = self._solvers[k], self._places[k]
         if isinstance(solver, ProxSDCA) and solver.verdict is Verdict.STALLED:
             # It has spent what Newton's method should cost, so this at most doubles the time.
             start = (
-                solver.model
-                if solver.objective < self._assembly.baselines[k].typical_loss
-                else None
+                solver.model if solver.objective < assembly.baselines[place].typical_loss else None
             )
-            self._solvers[k] = yield from self._assembly.newton(k, start)
+            self._solvers[k] = yield from assembly.newton(place, start)
 
     def review(self, validation_score: float | None) -> None:
         tol, patience = self._options.tol, self._options.patience
@@ -97,4 +114,4 @@ class AutomaticSolver:
         )
 
     def conclude(self) -> dict[str, Any]:
-        return handover(self._assembly, self._solvers)
+        return handover([assembly for assembly, _ in self._places], self._solvers)

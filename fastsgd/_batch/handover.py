@@ -12,11 +12,15 @@ from fastsgd._jit.compilation import Array
 from fastsgd._objective.objective import Moments
 
 
-def handover(assembly: Assembly, solvers: Sequence[ProblemSolver]) -> dict[str, Any]:
+def handover(assemblies: Sequence[Assembly], solvers: Sequence[ProblemSolver]) -> dict[str, Any]:
     """Return each output's totals, and one description of the columns for all of them."""
+    assembly = assemblies[0]
     dataset, penalty = assembly.dataset, assembly.objective.penalty
     n_coupled, fit_intercept = assembly.costs.n_coupled, bool(penalty.free[-1])
-    losses = [abs(solver.objective - penalty.value(solver.model)) for solver in solvers]
+    losses = [
+        abs(solver.objective - own.objective.penalty.value(solver.model))
+        for own, solver in zip(assemblies, solvers, strict=True)
+    ]
     measured = [solver.moments for solver in solvers if solver.moments is not None]
     if measured:
         scaled = np.concatenate(

@@ -56,20 +56,20 @@ def _allows_sdca(costs: Costs) -> bool:
     """It keeps a number for each row, and needs a penalty and a loss whose minimum is zero."""
     loss, penalty = costs.problem.loss, costs.problem.penalty
     is_built_in = bool(loss.ramps) or not loss.is_piecewise
-    suits_penalty = costs.sparse and loss.is_piecewise if penalty.l1 else penalty.l2 > 0
+    suits_penalty = costs.sparse and loss.is_piecewise if penalty.has_l1 else penalty.has_l2
     return (
         costs.in_memory
         and costs.n_coupled == 1
         and is_built_in
         and suits_penalty
-        and penalty.positive is None
+        and not penalty.has_signs
     )
 
 
 def _sdca_passes(costs: Costs, sizes: Array, natural_width: float) -> tuple[float, Array]:
     """Return the cost of SDCA in passes, with the best number of large columns whitened."""
     penalty = costs.problem.penalty
-    if penalty.l1:
+    if penalty.has_l1:
         return tuning.SDCA_LASSO_PASSES, np.empty(0, int)
     count = min(tuning.MOST_DOMINANT_COLUMNS, len(sizes) - 1)
     order = np.argpartition(-sizes, count)

@@ -1,85 +1,86 @@
 """``standardize``, ``penalty_factor`` and ``positive``, spelt out for each entry of ``coef_``."""
 
-from dataclasses import replace
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fastsgd._design.dataset import Dataset
 from fastsgd._estimator.settings import Settings
-from fastsgd._input.columns import levels_of
-from fastsgd._input.levels import Levels, widths
+from fastsgd._input.encoding import Encoding
 from fastsgd._jit.compilation import Array
+from fastsgd._objective.penalty import Penalty, Problem
 
 
-def with_column_options(estimator: Any, settings: Settings) -> Settings:
-    """Return the settings with their penalty in full. The estimator must know its columns."""
-    levels = levels_of(estimator)
+class ColumnOptions(NamedTuple):
+    """Each is one value for all coefficients, or an array with one for each."""
 
-    def for_each_level(values: Array | None) -> Array | None:
-        return (
-            np.repeat(values, widths(levels, len(values)))
-            if levels and values is not None
-            else values
-        )
+    factors: Any
+    standardized: Any  # The weight counts in units of its column's spread.
+    positive: Any
 
-    penalty = settings.problem.penalty._replace(
-        factors=for_each_level(_factors(estimator)),
-        standardized=for_each_level(_standardized(estimator, levels)),
-        positive=for_each_level(_positive(estimator)),
-    )
-    return replace(settings, problem=settings.problem._replace(penalty=penalty))
+    @classmethod
+    def of(cls, settings: Settings, encoding: Encoding) -> Self:
+        given = settings.column_options
+        factors = _factors(given.get("penalty_factor"), encoding)
+        # Levels are never scaled: that would take the penalty off rare ones, which need it most.
+        standardized = "standardize" in given and ~encoding.is_level
+        return cls(factors, standardized, _positive(given.get("positive", False), encoding))
+
+    def applied(self, problem: Problem, dataset: Dataset) -> Problem:
+        """Return the problem with its penalty for each column. Spreads are those of these rows."""
+        variances: Any = 1.0
+        if self.standardized is not False:
+            measured = np.zeros(dataset.n_features)
+            measured[dataset.kept(np.arange(len(measured)))] = dataset.column_variances
+            variances = np.where(self.standardized & (measured > 0), measured, 1.0)
+        l1, l2 = problem.penalty.l1, problem.penalty.l2
+        l1, l2 = l1 and l1 * self.factors * np.sqrt(variances), l2 and l2 * self.factors * variances
+        return problem._replace(penalty=Penalty(l1, l2, self.positive))
 
 
-def _standardized(estimator: Any, levels: Levels) -> Array | None:
-    """Levels are never scaled: that would take the penalty off rare ones, which need it most."""
-    if not estimator.standardize:
-        return None
-    mask = np.ones(estimator.n_features_in_, bool)
-    mask[list(levels)] = False
-    return mask
-
-
-def _factors(estimator: Any) -> Array | None:
-    given = estimator.penalty_factor
+def _factors(given: Any, encoding: Encoding) -> Array | float:
     if given is None:
-        return None
+        return 1.0
     if hasattr(given, "keys"):
-        factors = np.ones(estimator.n_features_in_)
-        named = dict(given)
-        factors[_places(estimator, "penalty_factor", list(named))] = list(named.values())
+        factors = _by_name("penalty_factor", dict(given), 1.0, encoding)
     else:
-        factors = _one_for_each(estimator, "penalty_factor", np.asarray(given, np.float64))
+        factors = _one_for_each("penalty_factor", np.asarray(given, np.float64), encoding)
     if not np.all(np.isfinite(factors) & (factors >= 0)):
         raise ValueError("penalty_factor must be finite and not negative. Use 0 for no penalty.")
     return factors
 
 
-def _positive(estimator: Any) -> Array | None:
-    given = estimator.positive
+def _positive(given: Any, encoding: Encoding) -> Array | bool:
     if isinstance(given, bool | np.bool_):
-        return np.ones(estimator.n_features_in_, bool) if given else None
+        return bool(given)
+    # A pandas Series goes by its index if that is text, and else by position.
+    has_names = hasattr(given, "keys") and any(isinstance(key, str) for key in given.keys())  # noqa: SIM118
+    if isinstance(given, Mapping) or (has_names and given.dtype == bool):
+        if not all(isinstance(value, bool | np.bool_) for value in dict(given).values()):
+            raise ValueError(f"positive must give True or False for each name; got {given!r}.")
+        return _by_name("positive", dict(given), False, encoding)
     if np.asarray(given).dtype == bool:
-        mask = _one_for_each(estimator, "positive", np.asarray(given))
-    else:
-        mask = np.zeros(estimator.n_features_in_, bool)
-        mask[_places(estimator, "positive", list(given))] = True
-    return mask if mask.any() else None
+        return _one_for_each("positive", np.asarray(given), encoding)
+    return _by_name("positive", dict.fromkeys(given, True), False, encoding)
 
 
-def _one_for_each(estimator: Any, parameter: str, values: Array) -> Array:
-    if values.shape != (estimator.n_features_in_,):
+def _one_for_each(parameter: str, values: Array, encoding: Encoding) -> Array:
+    if values.shape != (encoding.n_columns,):
         raise ValueError(
-            f"{parameter} must have one value for each of the {estimator.n_features_in_} "
+            f"{parameter} must have one value for each of the {encoding.n_columns} "
             f"columns of X; got shape {values.shape}."
         )
-    return values
+    return encoding.for_each_coefficient(values)
 
 
-def _places(estimator: Any, parameter: str, names: list[Any]) -> list[int]:
-    places = {name: k for k, name in enumerate(getattr(estimator, "feature_names_in_", ()))}
-    if unknown := [name for name in names if name not in places]:
+def _by_name(parameter: str, named: dict[Any, Any], default: Any, encoding: Encoding) -> Array:
+    names = encoding.names if encoding.names and encoding.has_text_names else []
+    if unknown := named.keys() - names:
         raise ValueError(
-            f"{parameter} names the column {unknown[0]!r}, which X does not have. Use the text "
-            "names of a frame's columns, or give a value (for positive, True or False) for each."
+            f"{parameter} names the column {min(unknown, key=str)!r}, which X does not have. "
+            "Use the text names of a frame's columns, or give a value (for positive, True or "
+            "False) for each."
         )
-    return [places[name] for name in names]
+    values = [named.get(name, default) for name in names] or [default] * encoding.n_columns
+    return encoding.for_each_coefficient(np.array(values, type(default)))

@@ -12,7 +12,6 @@ from sklearn.multioutput import MultiOutputRegressor
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from fastsgd._input.columns import levels_of
 from fastsgd._input.levels import Levels, widths
 from fastsgd._jit.compilation import Array
 from fastsgd.losses import get_loss
@@ -23,7 +22,7 @@ _PANDAS_GAP = "\0<NA>"  # It keeps a place for pandas.NA.
 def to_sklearn(estimator: Any) -> Any:
     coef = estimator.coef_
     coef = np.array(coef.toarray() if sp.issparse(coef) else coef, np.float64, ndmin=2)
-    if levels := levels_of(estimator):
+    if levels := estimator._model.encoding.levels:
         encoder, sources = _encoder(estimator, levels)
         return Pipeline([("encode", encoder), ("model", _model(estimator, coef[:, sources]))])
     model = _model(estimator, coef)
@@ -77,7 +76,7 @@ def _log_link(estimator: Any) -> Any:
 
 def _encoder(estimator: Any, levels: Levels) -> tuple[ColumnTransformer, list[int]]:
     """Return a fitted encoder, and for each column that it makes, its place in ``coef_``."""
-    names, coding = estimator._X_columns, estimator._coding
+    names, coding = estimator._model.encoding.names, estimator._model.encoding.saved()
     if coding["renamed"]:
         raise ValueError(
             f"The levels of column {names[coding['renamed'][0]]!r} are neither text nor numbers, "

@@ -8,8 +8,12 @@ import numpy as np
 from fastsgd._jit.compilation import Array
 
 _NAMES = "objective", "learning_rate", "seconds"
-FIELDS = np.dtype([(name, np.float64) for name in _NAMES])
-_FIELDS_WITH_SCORE = np.dtype([*FIELDS.descr, ("validation_score", np.float64)])
+_FIELDS = np.dtype([(name, np.float64) for name in _NAMES])
+_FIELDS_WITH_SCORE = np.dtype([*_FIELDS.descr, ("validation_score", np.float64)])
+
+
+def one_epoch(objective: float, rate: float, seconds: float) -> Array:
+    return np.array([(objective, rate, seconds)], _FIELDS)
 
 
 class History:
@@ -43,4 +47,4 @@ class History:
 
     def as_array(self) -> Array:
         scored = self._rows and len(self._rows[0]) > len(_NAMES)
-        return np.array(self._rows, _FIELDS_WITH_SCORE if scored else FIELDS)
+        return np.array(self._rows, _FIELDS_WITH_SCORE if scored else _FIELDS)

@@ -1,23 +1,77 @@
 """The margins of fitted models. A few sparse rows cost their non-zeros, whatever the width."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
+from fastsgd._design.blocks import Block
 from fastsgd._design.column_matrix import ColumnMatrix, refuse_non_finite
 from fastsgd._design.design import FEW_VECTORS
+from fastsgd._design.sources import Source
+from fastsgd._estimator.model import Model
+from fastsgd._input.encoding import Encoding
 from fastsgd._input.frame_reader import reader_of
+from fastsgd._input.frames import column_names, is_dask
 from fastsgd._input.inputs import read_features
 from fastsgd._input.levels import Levels, SourceNames
+from fastsgd._input.reader import check_columns
+from fastsgd._input.single_rows import is_clean_sparse_row, is_few_clean_rows
 from fastsgd._jit.compilation import Array, Kernel, Output
 from fastsgd._jit.matrices import Matrix, as_contiguous
 from fastsgd._jit.rows import Rows
-from fastsgd._online.learner import Learner
 
 _CONVERTED_ENTRIES = 1 << 18
 _SUMMED_ROWS = 1 << 15  # Their margins stay in L2 while column after column is added.
+
+
+def from_margins(model: Model, owner: str, X: Any, finish: Callable[[Array], Array]) -> Any:
+    """Return ``finish(margins)``, lazily on Dask. ``owner`` names the estimator in messages."""
+    encoding = model.encoding or Encoding(np.shape(model.coef)[-1])
+    if is_few_clean_rows(X, encoding) and type(model.coef) is np.ndarray:
+        return finish(X.dot(model.coef.T).reshape(len(X), -1) + model.intercept)
+    if is_dask(X):
+        from fastsgd._input.dask_source import empty_like, map_rows
+
+        check_columns(owner, encoding, empty_like(X))
+        function = partial(_apply, model.coef, model.intercept, finish, encoding.levels)
+        return map_rows(function, X, finish(np.empty((0, len(model.intercept)))))
+    features, names = (
+        (X, None) if is_clean_sparse_row(X, encoding) else _features(owner, encoding, X)
+    )
+    # For sparse rows, building the coefficients would cost far more than they do.
+    is_unbuilt = model.known_coef is None and sp.issparse(features)
+    return finish(
+        margins(features, model.learner if is_unbuilt else model.coef, model.intercept, names)
+    )
+
+
+def score(model: Model, source: Source, targets: Any, finish: Callable[[Array], Array]) -> float:
+    predict = partial(_apply, model.coef, model.intercept, finish, {})
+    return targets.score(source.total(_score_terms, targets, predict))
+
+
+def _features(owner: str, encoding: Encoding, X: Any) -> tuple[Matrix, Any]:
+    if column_names(X) is not None:
+        check_columns(owner, encoding, X)
+    features, names = read_for_margins(X, encoding.levels)
+    if names is None:
+        check_columns(owner, encoding, features)
+    return features, names
+
+
+def _apply(
+    coef: Any, intercept: Array, finish: Callable[[Array], Array], levels: Levels, X: Any
+) -> Array:
+    features, names = read_for_margins(X, levels)
+    return finish(margins(features, coef, intercept, names))
+
+
+def _score_terms(block: Block, targets: Any, predict: Callable[[Any], Array]) -> list[Array]:
+    return targets.score_terms(block, predict(block.X))
 
 
 def read_for_margins(X: Any, levels: Levels) -> tuple[Matrix, Any]:
@@ -38,16 +92,15 @@ def margins(X: Matrix, coef: Any, intercept: Array, names: Any = None) -> Array:
         for rows, tile in X.tiles():
             result[rows] = margins(tile, coef, intercept, names)
         return result
-    if not (isinstance(coef, Learner) or sp.issparse(coef)):
+    is_learner = hasattr(coef, "products")
+    if not (is_learner or sp.issparse(coef)):
         result = _dense_products(X, np.array(coef, copy=None, ndmin=2))
         if not math.isfinite(np.vdot(result, result)):
             refuse_non_finite(X, names)
         return result + intercept
     # These products would hide a NaN under a zero.
     refuse_non_finite(X, names)
-    return (
-        coef.products(X) if isinstance(coef, Learner) else _sparse_products(X, coef)
-    ) + intercept
+    return (coef.products(X) if is_learner else _sparse_products(X, coef)) + intercept
 
 
 def _is_few(coef: Any, width: int) -> bool:

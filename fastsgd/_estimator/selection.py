@@ -19,12 +19,12 @@ from tqdm.auto import tqdm
 
 from fastsgd._batch.options import AutomaticOptions
 from fastsgd._batch.path.folds import Fold
-from fastsgd._batch.path.iterative import at_alpha
 from fastsgd._batch.path.search import ScoredPath, Search
 from fastsgd._design.blocks import Block
 from fastsgd._design.dataset import Dataset
 from fastsgd._design.sources import MemorySource
-from fastsgd._estimator.column_options import with_column_options
+from fastsgd._estimator.column_options import ColumnOptions
+from fastsgd._estimator.model import Model
 from fastsgd._estimator.settings import Settings
 from fastsgd._jit.compilation import Array
 from fastsgd.losses import Loss
@@ -59,12 +59,12 @@ def select_and_fit(
 ) -> ScoredPath:
     """Score a path, and fit ``model``, a plain estimator whose alpha is one, at the best."""
     settings = Settings.for_fit(model)
-    block = model._read(X, y, sample_weight, settings.n_threads, True, in_place=True)
-    if block.is_weightless:
-        raise ValueError("Sample weights must contain at least one non-zero number.")
-    source = MemorySource(block)
-    targets = model._learn_targets(source)
-    problem, options = with_column_options(model, settings).problem, settings.options
+    reader = model._reader(settings.n_threads)
+    source = reader.source(X, y, sample_weight, in_place=True)
+    block, targets = source.block, model._learn_targets(source)
+    problem, options = settings.problem, settings.options
+    problem_of = partial(ColumnOptions.of(settings, reader.encoding).applied, problem)
+    model._model = Model(reader.encoding, getattr(targets, "classes", None))
     assert isinstance(options, AutomaticOptions)
     encoded = source.transformed(targets.encode, problem.loss)
     dataset = Dataset(encoded, targets.n_outputs, problem.fit_intercept)
@@ -79,13 +79,16 @@ def select_and_fit(
         score = partial(_by_scorer, check_scoring(model, scoring), model, X, block)
     count = alphas if isinstance(alphas, int) else len(alphas)
     with tqdm(total=count * (len(splits) + 1), unit="fit", disable=not verbose) as bar:
-        search = Search(dataset, problem, options, model.max_iter, folds, score, bar)
+        search = Search(dataset, problem_of, options, model.max_iter, folds, score, bar)
         path = search.along_own_grid(alphas) if isinstance(alphas, int) else search.along(alphas)
     _check(path, model.tol)
 
-    best = replace(settings, problem=at_alpha(settings.problem, path.alphas[path.best]))
+    penalty = problem.penalty.times(float(path.alphas[path.best]))
+    best = replace(settings, problem=problem._replace(penalty=penalty))
     start = path.models[path.best]
-    model._fit(source, targets, best, {"X": X, "y": y}, start[:, :-1], start[:, -1])
+    model._fit(
+        source, targets, reader.encoding, best, {"X": X, "y": y}, start[:, :-1], start[:, -1]
+    )
     return path
 
 
@@ -121,7 +124,7 @@ def _by_scorer(scorer: Any, model: Any, X: Any, block: Block, fold: Fold, models
         return scores
     X = _safe_indexing(block.X if sp.issparse(X) else indexable(X)[0], rows)
     for k, own in enumerate(models):
-        vars(candidate).update(model._parameters(fold.training.to_caller([own])))
+        candidate._model = model._model.with_weights(fold.training.to_caller([own]))
         scores[k] = scorer(candidate, X, block.y[rows], **weights)
     return scores
 

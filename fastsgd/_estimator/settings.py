@@ -14,7 +14,7 @@ from sklearn.utils import check_random_state
 from fastsgd import schedules
 from fastsgd._batch.options import AutomaticOptions
 from fastsgd._jit.threads import MAX_THREADS
-from fastsgd._objective.penalty import Penalty, Problem
+from fastsgd._objective.penalty import EPSILON_LOSSES, Auto, Penalty, Problem
 from fastsgd._sgd.descent import Rule
 from fastsgd._sgd.optimizers import OPTIMIZERS
 from fastsgd._sgd.scheduled import ScheduledOptions
@@ -25,6 +25,8 @@ Constraint = tuple[Callable[[Any], bool], str]
 _PASSIVE_AGGRESSIVE = {"pa1": 1, "pa2": 2}
 _RATE_NAMES = ("auto", "constant", "invscaling", "optimal", "adaptive", *_PASSIVE_AGGRESSIVE)
 _DEFAULT_ETA0 = 0.01
+# scikit-learn's defaults, for which "auto" stands under a schedule.
+_TEXTBOOK = {"alpha": 1e-4, "epsilon": 0.1}
 
 
 def _number(wanted: str, holds: Callable[[Any], bool], kind: type = Real) -> Constraint:
@@ -44,7 +46,7 @@ def _either(*constraints: Constraint) -> Constraint:
 _NONE = _one_of(None)
 _BOOLEAN = (lambda value: isinstance(value, bool | np.bool_), "True or False")
 _COUNT = _number("an integer of 1 or more", lambda value: value >= 1, Integral)
-_NON_NEGATIVE = _number("a finite number of 0 or more", lambda value: 0 <= value < math.inf)
+NON_NEGATIVE = _number("a finite number of 0 or more", lambda value: 0 <= value < math.inf)
 _FRACTION = _number("a number between 0 and 1", lambda value: 0 < value < 1)
 _OWN_LOSS = (lambda value: isinstance(value, Loss), "a fastsgd.losses.Loss")
 _SEVERAL = (
@@ -53,17 +55,20 @@ _SEVERAL = (
 )
 
 CONSTRAINTS: dict[str, Constraint] = {
-    "alpha": _NON_NEGATIVE,
+    "alpha": _either(NON_NEGATIVE, _one_of("auto")),
     "average": _either(_BOOLEAN, _number("a count of rows", lambda value: value >= 0, Integral)),
     "batch_size": _either(_COUNT, _one_of("auto", None)),
     "class_weight": _either(
         (lambda value: isinstance(value, dict), "a dict"), _one_of("balanced", None)
     ),
     "early_stopping": _BOOLEAN,
-    "epsilon": _NON_NEGATIVE,
+    "epsilon": _either(NON_NEGATIVE, _one_of("auto")),
     "eta0": _either(_number("a finite number above 0", lambda value: 0 < value < math.inf), _NONE),
     "fit_intercept": _BOOLEAN,
     "half_life": _either(_number("a number of rows, 1 or more", lambda value: value >= 1), _NONE),
+    "interactions": _either(
+        (_SEVERAL[0], "a list of pairs of column names"), _one_of("pairs", None)
+    ),
     "l1_ratio": _either(_number("a number from 0 to 1", lambda value: 0 <= value <= 1), _NONE),
     "learning_rate": _either(_one_of(*_RATE_NAMES), (callable, "a schedule")),
     "max_iter": _COUNT,
@@ -77,7 +82,7 @@ CONSTRAINTS: dict[str, Constraint] = {
     "penalty_factor": _either(_SEVERAL, _NONE),
     "positive": _either(_BOOLEAN, _SEVERAL),
     "power": _number("a finite number of 1 or more", lambda value: 1 <= value < math.inf),
-    "power_t": _either(_NON_NEGATIVE, _NONE),
+    "power_t": _either(NON_NEGATIVE, _NONE),
     "quantile": _FRACTION,
     "random_state": _either(
         _number("an integer from 0 to 2**32 - 1", lambda value: 0 <= value < 2**32, Integral),
@@ -89,7 +94,7 @@ CONSTRAINTS: dict[str, Constraint] = {
     ),
     "shuffle": _BOOLEAN,
     "standardize": _BOOLEAN,
-    "tol": _either(_NON_NEGATIVE, _NONE),
+    "tol": _either(NON_NEGATIVE, _NONE),
     "validation_fraction": _FRACTION,
     "verbose": _either(_BOOLEAN, _number("a level from 0", lambda value: value >= 0, Integral)),
     "warm_start": _BOOLEAN,
@@ -108,19 +113,6 @@ def check_parameter(
         raise ValueError(f"The {name!r} parameter of {owner} must be {wanted}. Got {value!r}.")
 
 
-def refuse_column_options(estimator: Any, mode: str) -> None:
-    is_set = {
-        "standardize": estimator.standardize,
-        "penalty_factor": estimator.penalty_factor is not None,
-        "positive": not isinstance(estimator.positive, bool | np.bool_) or estimator.positive,
-    }
-    for name in filter(is_set.get, is_set):
-        raise ValueError(
-            f"{name} does not work with {mode}. Use fit or fit_stream with "
-            f"learning_rate='auto' and without eta0 and power_t, or leave {name} out."
-        )
-
-
 def draw_seed(random_state: Any) -> int:
     if isinstance(random_state, Integral):
         return int(random_state)
@@ -129,12 +121,30 @@ def draw_seed(random_state: Any) -> int:
     return int(check_random_state(random_state).randint(2**32, dtype=np.int64))
 
 
+def parameters_of(estimator: Any) -> dict[str, Any]:
+    """Unlike ``get_params``, it includes those that a subclass does not name."""
+    return {
+        name: getattr(estimator, name)
+        for name in ("loss", *CONSTRAINTS)
+        if hasattr(estimator, name)
+    }
+
+
 @dataclass(frozen=True)
 class Settings:
-    problem: Problem
+    problem: Problem  # with one strength for all columns
+    auto: Auto
+    column_options: dict[str, Any]  # those that are in use, as they were given
     options: AutomaticOptions | ScheduledOptions
     n_threads: int
     half_life: float | None
+
+    def refuse_column_options(self, mode: str) -> None:
+        for name in self.column_options:
+            raise ValueError(
+                f"{name} does not work with {mode}. Use fit or fit_stream with "
+                f"learning_rate='auto' and without eta0 and power_t, or leave {name} out."
+            )
 
     @classmethod
     def for_fit(cls, estimator: Any) -> "Settings":
@@ -150,14 +160,25 @@ class Settings:
     def of(cls, estimator: Any, seed: int | None = None) -> "Settings":
         """Read an estimator's parameters. Without ``seed``, one is drawn from ``random_state``."""
         owner, classifier = type(estimator).__name__, is_classifier(estimator)
-        check_parameter(owner, "loss", estimator.loss, _LOSS_CONSTRAINTS[classifier])
-        for name in CONSTRAINTS.keys() & vars(estimator).keys():
-            check_parameter(owner, name, getattr(estimator, name))
+        parameters = parameters_of(estimator)
+        for name, value in parameters.items():
+            check_parameter(
+                owner, name, value, CONSTRAINTS.get(name, _LOSS_CONSTRAINTS[classifier])
+            )
         seed = draw_seed(estimator.random_state) if seed is None else seed
         rate = estimator.learning_rate
         if rate == "auto" and (estimator.eta0 is not None or estimator.power_t is not None):
             rate = "optimal" if classifier else "invscaling"
-        problem = _problem(estimator, automatic=rate == "auto")
+        left_open = {name for name in _TEXTBOOK if isinstance(parameters[name], str)}
+        parameters |= {name: _TEXTBOOK[name] for name in left_open}
+        auto = Auto()
+        if rate == "auto":
+            has_epsilon = not classifier and parameters["loss"] in EPSILON_LOSSES
+            has_alpha = parameters["penalty"] is not None
+            auto = Auto("alpha" in left_open and has_alpha, "epsilon" in left_open and has_epsilon)
+        problem = stated_problem(
+            parameters | ({"alpha": 1.0} if auto.alpha else {}), rate == "auto"
+        )
         tol, patience = estimator.tol, int(estimator.n_iter_no_change)
         options: AutomaticOptions | ScheduledOptions
         if rate != "auto" and estimator.half_life is not None:
@@ -166,8 +187,9 @@ class Settings:
                 "Under a schedule, a constant rate is the way to forget."
             )
         if rate != "auto":
-            refuse_column_options(estimator, "a schedule")
-            options = _scheduled_options(estimator, problem, rate, classifier, seed)
+            options = _scheduled_options(
+                estimator, problem, parameters["alpha"], rate, classifier, seed
+            )
         elif estimator.optimizer != "sgd":
             raise ValueError(
                 f"optimizer={estimator.optimizer!r} needs a schedule, but learning_rate is 'auto'. "
@@ -178,30 +200,39 @@ class Settings:
             options = AutomaticOptions(tol, patience, estimator.batch_size, estimator.shuffle, seed)
         n_jobs = int(estimator.n_jobs or 1)
         n_threads = n_jobs if n_jobs > 0 else max(cpu_count() + 1 + n_jobs, 1)
-        return cls(problem, options, min(n_threads, MAX_THREADS), estimator.half_life)
+        threads = min(n_threads, MAX_THREADS)
+        settings = cls(
+            problem, auto, _column_options(parameters), options, threads, estimator.half_life
+        )
+        if rate != "auto":
+            settings.refuse_column_options("a schedule")
+        return settings
 
 
-def _loss_of(estimator: Any) -> Loss:
-    if estimator.loss == "multinomial":
-        return MULTINOMIAL
-    options = {name: getattr(estimator, name, None) for name in ("epsilon", "quantile", "power")}
-    return get_loss(estimator.loss, **{k: v for k, v in options.items() if v is not None})
+def _column_options(parameters: dict[str, Any]) -> dict[str, Any]:
+    given = {name: parameters[name] for name in ("standardize", "penalty_factor", "positive")}
+    return {name: value for name, value in given.items() if isinstance(value, Collection) or value}
 
 
-def _problem(estimator: Any, automatic: bool) -> Problem:
-    if estimator.penalty == "elasticnet" and estimator.l1_ratio is None:
+def stated_problem(parameters: dict[str, Any], automatic: bool) -> Problem:
+    kind, name = parameters["penalty"], parameters["loss"]
+    if kind == "elasticnet" and parameters["l1_ratio"] is None:
         raise ValueError("l1_ratio must be set when penalty is 'elasticnet'.")
-    alpha = 0.0 if estimator.penalty is None else float(estimator.alpha)
-    ratio = float({"l1": 1, "elasticnet": estimator.l1_ratio}.get(estimator.penalty, 0))
+    alpha = 0.0 if kind is None else float(parameters["alpha"])
+    ratio = float({"l1": 1, "elasticnet": parameters["l1_ratio"]}.get(kind, 0))
     # The perceptron loss is least for the zero model, which no one wants. Its margin is the fix.
-    loss = (
-        get_loss("hinge") if automatic and estimator.loss == "perceptron" else _loss_of(estimator)
+    name = "hinge" if automatic and name == "perceptron" else name
+    options = {
+        key: parameters[key] for key in ("epsilon", "quantile", "power") if key in parameters
+    }
+    loss = MULTINOMIAL if name == "multinomial" else get_loss(name, **options)
+    return Problem(
+        loss, Penalty(alpha * ratio, alpha * (1 - ratio)), bool(parameters["fit_intercept"])
     )
-    return Problem(loss, Penalty(alpha * ratio, alpha * (1 - ratio)), bool(estimator.fit_intercept))
 
 
 def _scheduled_options(
-    estimator: Any, problem: Problem, rate: Any, classifier: bool, seed: int
+    estimator: Any, problem: Problem, alpha: float, rate: Any, classifier: bool, seed: int
 ) -> ScheduledOptions:
     name = rate if isinstance(rate, str) else None
     eta0 = _DEFAULT_ETA0 if estimator.eta0 is None else float(estimator.eta0)
@@ -209,10 +240,10 @@ def _scheduled_options(
         power = (0.5 if classifier else 0.25) if estimator.power_t is None else estimator.power_t
         rate = schedules.InverseScaling(eta0, float(power))
     elif name == "optimal":
-        if estimator.alpha == 0:
+        if alpha == 0:
             raise ValueError("alpha must be > 0 since learning_rate is 'optimal', which uses it.")
-        first = estimator.alpha**-0.25  # Bottou's guess at the size of a weight.
-        rate = schedules.InverseTime(first, first * estimator.alpha)
+        first = alpha**-0.25  # Bottou's guess at the size of a weight.
+        rate = schedules.InverseTime(first, first * alpha)
     elif name is not None:
         rate = schedules.Constant(eta0)
 

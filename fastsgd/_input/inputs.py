@@ -129,28 +129,3 @@ def read_weights(sample_weight: Any, n_rows: int) -> Array:
     if weights.any() and not 1e-200 < weights.max() < 1e200:
         raise ValueError("sample_weight is too extreme. Divide it by its largest value.")
     return weights
-
-
-def read_start(
-    coef: Any, intercept: Any, n_outputs: int, n_features: int
-) -> list[Array] | list[None]:
-    """Return the first model of each output, from ``coef_init`` and ``intercept_init``."""
-    if coef is None and intercept is None:
-        return [None] * n_outputs
-    models = np.zeros((n_outputs, n_features + 1))
-    for name, given, part in (
-        ("coef", coef, models[:, :-1]),
-        ("intercept", intercept, models[:, -1]),
-    ):
-        if given is None:
-            continue
-        values = np.asarray(given.toarray() if sp.issparse(given) else given, np.float64)
-        if values.shape != part.shape and not (n_outputs == 1 and values.size == part.size):
-            raise ValueError(
-                f"Provided {name}_init does not match dataset: it has shape {values.shape}, "
-                f"not {part.shape}. After a change of columns or classes, set warm_start=False."
-            )
-        if not np.isfinite(values).all():
-            raise ValueError(f"{name}_init contains NaN or infinity. Start from finite values.")
-        part[...] = values.reshape(part.shape)
-    return list(models)

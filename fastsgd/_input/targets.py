@@ -20,6 +20,11 @@ class Values:
 
     n_outputs: int
 
+    @property
+    def has_plain_rows(self) -> bool:
+        """Whether a row has one target, and no weight but its own."""
+        return self.n_outputs == 1
+
     @staticmethod
     def read(y: Any) -> Array:
         values = read_numbers(y, "y")
@@ -118,6 +123,10 @@ class Labels:
         if not np.all(np.isfinite(weights) & (weights >= 0)):
             raise ValueError(f"class_weight must be finite and not negative; got {class_weight}.")
         return cls(classes, weights)
+
+    @property
+    def has_plain_rows(self) -> bool:
+        return self.class_weights is None
 
     @property
     def n_outputs(self) -> int:

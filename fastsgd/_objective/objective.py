@@ -13,7 +13,7 @@ from fastsgd._design.table import Table
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.datafit import Datafit, Terms
 from fastsgd._objective.passes import Job, Minibatch, Task
-from fastsgd._objective.penalty import ColumnPenalty
+from fastsgd._objective.penalty import Penalty
 from fastsgd._objective.requests import Gradient, HessianProduct, Margins, Snapshot
 
 _SLICE_MARGINS = 1 << 15  # The arrays that a loss makes of this many margins stay in L2.
@@ -87,7 +87,7 @@ class Objective:
     """A dataset and a penalty. The loss comes with each snapshot, since its smoothing changes."""
 
     dataset: Dataset
-    penalty: ColumnPenalty
+    penalty: Penalty
 
     def at(self, snapshot: Snapshot, moments: Moments | None = None) -> Task[Iterate]:
         """Make a pass. It measures the moments too, unless they are given."""

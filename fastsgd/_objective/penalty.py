@@ -1,8 +1,8 @@
-"""The elastic net, with a strength and perhaps a sign for each column."""
+"""The elastic net, with a strength and perhaps a sign for each column, and the problem it is in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -10,76 +10,74 @@ from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
 from fastsgd.losses import Loss
 
+EPSILON_LOSSES = "huber", "epsilon_insensitive", "squared_epsilon_insensitive"
 
-class Penalty(NamedTuple):
-    """l1 * |w|_1 + l2 * |w|^2 / 2, as an estimator's parameters state it.
 
-    The rest, which only the automatic solver takes, has a value for each column of X.
+@dataclass(frozen=True, eq=False)
+class Penalty:
+    """sum(l1 * |w| + l2 * w^2 / 2), over any number of outputs.
+
+    Each field is one value for all columns, or an array with one for each.
     """
 
-    l1: float
-    l2: float
-    factors: Array | None = None
-    standardized: Array | None = None  # Its weight counts in units of the column's spread.
-    positive: Array | None = None
+    l1: Any = 0.0
+    l2: Any = 0.0
+    positive: Any = False  # The weight may not be negative.
+    free: Any = True  # A weight that is not free keeps the value it starts with.
+
+    def over(self, dataset: Dataset, fit_intercept: bool) -> "Penalty":
+        """Return it with a value for each column of a design, whose last is the intercept's."""
+
+        def spelt_out(values: Any, of_intercept: Any) -> Array:
+            result = np.full(dataset.width, of_intercept)
+            result[:-1] = dataset.kept(values) if np.ndim(values) else values
+            return result
+
+        strengths = spelt_out(self.l1, 0.0), spelt_out(self.l2, 0.0)
+        return Penalty(*strengths, spelt_out(self.positive, False), spelt_out(True, fit_intercept))
+
+    def times(self, alpha: float) -> Self:
+        return replace(self, l1=alpha * self.l1, l2=alpha * self.l2)
+
+    @cached_property
+    def has_l1(self) -> bool:
+        return bool(np.count_nonzero(self.l1))
+
+    @cached_property
+    def has_l2(self) -> bool:
+        return bool(np.count_nonzero(self.l2))
+
+    @cached_property
+    def has_signs(self) -> bool:
+        return bool(np.count_nonzero(self.positive))
 
     @property
     def is_smooth(self) -> bool:
-        return not self.l1 and self.positive is None
-
-    def of_model(self, model: Array) -> float:
-        """Return the plain penalty of models that end in their intercept, summed over outputs."""
-        coef = model[..., :-1]
-        lasso = self.l1 * np.abs(coef).sum() if self.l1 else 0.0
-        return float(lasso + (self.l2 * float(np.vdot(coef, coef)) / 2 if self.l2 else 0.0))
-
-    def over(self, dataset: Dataset, fit_intercept: bool) -> "ColumnPenalty":
-        """Return the penalty on each column of a design, whose last is the intercept's."""
-        factors, free = np.ones(dataset.width), np.ones(dataset.width, bool)
-        factors[-1], free[-1] = 0.0, fit_intercept
-        if self.factors is not None:
-            factors[:-1] = dataset.kept(self.factors)
-        variances: Array | float = 1.0
-        if self.standardized is not None:
-            measured = dataset.column_variances
-            variances = np.append(
-                np.where(dataset.kept(self.standardized) & (measured > 0), measured, 1.0), 1.0
-            )
-        l1 = None if self.is_smooth else self.l1 * factors * np.sqrt(variances)
-        positive = np.zeros(dataset.width, bool)
-        if self.positive is not None:
-            positive[:-1] = dataset.kept(self.positive)
-        return ColumnPenalty(l1, self.l2 * factors * variances, positive, free)
-
-
-@dataclass(frozen=True)
-class ColumnPenalty:
-    """sum(l1 * |w| + l2 * w^2 / 2), with strengths for each column, over any number of outputs."""
-
-    l1: Array | None  # None only if no column has an L1 term or a sign.
-    l2: Array
-    positive: Array  # Its weight may not be negative.
-    free: Array  # A column that is not free keeps the weight it starts with.
+        return not (self.has_l1 or self.has_signs)
 
     @cached_property
     def has_kink(self) -> Array:
         """Whether each column's weight can come to rest at zero."""
-        return self.positive if self.l1 is None else self.positive | (self.l1 > 0)
+        return self.positive | (self.l1 > 0)
 
     @cached_property
     def covers_all(self) -> bool:
-        """Whether every column but the intercept has some penalty."""
-        return bool(np.all((self.l2 + (0 if self.l1 is None else self.l1))[:-1]))
+        """Whether every column of a design but the intercept has some penalty."""
+        return bool(np.all((self.l1 + self.l2)[:-1]))
 
-    def value(self, model: Array) -> float:
-        lasso = 0.0 if self.l1 is None else (np.abs(model) @ self.l1).sum()
-        return float(lasso + np.vdot(self.l2 * model, model) / 2)
+    def value(self, weights: Array) -> float:
+        lasso = (self.l1 * np.abs(weights)).sum() if self.has_l1 else 0.0
+        return float(lasso + np.vdot(self.l2 * weights, weights) / 2 if self.has_l2 else lasso)
+
+    def of_model(self, model: Array) -> float:
+        """Return the penalty of models in the caller's columns, which end in their intercept."""
+        return self.value(model[..., :-1])
 
     def nearest_allowed(self, model: Array) -> Array:
         return np.where(self.positive, np.maximum(model, 0.0), model)
 
-    def pull(self, gradient: Array) -> Array:
-        """Return how hard a gradient pulls each weight away from zero, in an allowed direction."""
+    def slope_off_zero(self, gradient: Array) -> Array:
+        """Return how fast the loss falls as each weight leaves zero in an allowed direction."""
         return np.where(self.positive, -gradient, np.abs(gradient))
 
     def with_ridge(self, gradient: Array, model: Array) -> Array:
@@ -88,24 +86,37 @@ class ColumnPenalty:
 
     def lasso_slope(self, model: Array, move: Array, side: int) -> float:
         """Return the L1 term's derivative along a move, just after (1) or before (-1) a model."""
-        if self.l1 is None:
+        if not self.has_l1:
             return 0.0
         slopes = np.where(model == 0, side * np.abs(move), np.sign(model) * move)
         return float((slopes @ self.l1).sum())
 
     def linear_gain(self, model: Array, gradient: Array, move: Array) -> float:
         """Return how much a move would lower the objective if all but the L1 term were linear."""
-        rise = 0.0 if self.l1 is None else ((np.abs(model + move) - np.abs(model)) @ self.l1).sum()
+        rise = ((np.abs(model + move) - np.abs(model)) @ self.l1).sum() if self.has_l1 else 0.0
         return -float(np.vdot(gradient, move) + rise)
 
 
-def soft_threshold(values: Array, thresholds: Array | float) -> Array:
-    return values - np.clip(values, -thresholds, thresholds)
-
-
 class Problem(NamedTuple):
-    """sum(s * loss(y, x . w + b)) / sum(s) + penalty(w)."""
+    """sum(s * loss(y, x . w + b)) / sum(s) + penalty(w), in the caller's columns."""
 
     loss: Loss
     penalty: Penalty
     fit_intercept: bool
+
+    @property
+    def epsilon(self) -> float | None:
+        """The threshold of a built-in Huber or epsilon-insensitive loss."""
+        term: Any = self.loss.value
+        return term.parameter if getattr(term, "formula", None) in EPSILON_LOSSES else None
+
+
+class Auto(NamedTuple):
+    """What is left to the data. For ``alpha``, the problem's penalty is that at an alpha of one."""
+
+    alpha: bool = False
+    epsilon: bool = False
+
+
+def soft_threshold(values: Array, thresholds: Array | float) -> Array:
+    return values - np.clip(values, -thresholds, thresholds)

@@ -42,7 +42,6 @@ class Learner:
     name: str  # for solver_, and the key of the method in a pickle
     rule: OnlineRule
     model: Array  # a row for each output: the coefficients, then the intercept
-    issued: int | None = None  # The fingerprint of the coef_ that was built from it.
 
     @classmethod
     def started(cls, rule: OnlineRule, block: Block, n_outputs: int, fit: State | None) -> Self:

@@ -14,7 +14,6 @@ from support import chunks, plain_table
 from fastsgd import SGDClassifier, SGDRegressor, lr_range_test
 from fastsgd._design.blocks import Block
 from fastsgd._design.sources import MemorySource
-from fastsgd._estimator.loop import models_of
 from fastsgd._estimator.settings import Settings
 from fastsgd._input.targets import Labels
 from fastsgd._sgd.scheduled import scheduled_solvers
@@ -76,6 +75,10 @@ def test_streams_and_dask(loss):
     expected = np.mean([models(model.fit(*half)) for half in halves], axis=0)
     model.fit(da.from_array(X, (len(X) // 2, -1)), LABELS)
     assert_allclose(models(model), expected, **EXACT)
+
+
+def models_of(solvers):
+    return np.vstack([solver.model for solver in solvers])
 
 
 def one_epoch(loss, states, starts=(None,) * 4):

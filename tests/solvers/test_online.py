@@ -115,11 +115,11 @@ def test_the_short_cut_for_single_rows_gives_the_bits_of_the_general_path(n_clas
     quick, general = (kind(**options, random_state=0) for _ in "ab")
     for model in (quick, general):
         model.partial_fit(X[:3], y[:3], sample_weight=[1, 2, 4], **classes)
-    quick._read = None  # The general path would fail.
+    quick._reader = None  # The general path would fail.
     for row in chunks(X, y, size=1):
         quick.partial_fit(*row, **classes)
         general = pickle.loads(pickle.dumps(general)).partial_fit(*row, **classes)
-    del quick._read
+    del quick._reader
     assert quick.coef_.shape == general.coef_.shape
     assert_array_equal(parameters_of(quick), parameters_of(general))
     assert (quick.t_, quick.converged_) == (general.t_, general.converged_)

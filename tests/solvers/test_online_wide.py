@@ -68,7 +68,7 @@ def test_every_form_of_the_model_predicts_the_same(options, n_classes):
     for rows in (X, X[[250]]):
         model = pickle.loads(pickle.dumps(model.densify()))
         unbuilt = model.decision_function(rows)
-        assert "coef_" not in vars(model)
+        assert model._model.known_coef is None
         expected = (rows.toarray() @ model.coef_.T + model.intercept_).reshape(unbuilt.shape)
         assert_allclose(unbuilt, expected, atol=1e-12)
         assert_allclose(model.decision_function(rows), expected, atol=1e-12)
@@ -81,12 +81,12 @@ def test_every_form_of_the_model_predicts_the_same(options, n_classes):
 def test_the_short_cut_for_sparse_rows_gives_the_bits_of_the_general_path(n_classes):
     X, y = hashed(60, 5000, n_classes)
     quick, general = (SGDClassifier().partial_fit(X[:1], y[:1], range(n_classes)) for _ in "ab")
-    quick._read = quick._features = None  # The general paths would fail.
+    quick._reader = None  # The general paths would fail.
     for row, label in chunks(X, y, size=1):
         assert_array_equal(quick.decision_function(row), general.decision_function(row.tocoo()))
         quick.partial_fit(row, label)
         general.partial_fit(row.tocoo(), label)
-    del quick._read, quick._features
+    del quick._reader
     before, row = learned_state(quick), sp.csr_array(([1e200], [4999], [0, 1]), (1, 5000))
     with pytest.raises(ValueError, match="overflow"):
         quick.partial_fit(row, y[:1])

@@ -8,8 +8,8 @@ from support import plain_table, run_python
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from fastsgd import SGDRegressor
-from fastsgd._estimator import blas
-from fastsgd._estimator.blas import _controller, one_blas_thread
+from fastsgd._jit import blas
+from fastsgd._jit.blas import _controller, one_blas_thread
 
 
 def blas_threads():
@@ -47,7 +47,7 @@ def test_the_last_fit_may_end_on_another_thread_than_the_first():
     code = """
         from concurrent.futures import ThreadPoolExecutor
         from threadpoolctl import threadpool_info
-        from fastsgd._estimator.blas import one_blas_thread
+        from fastsgd._jit.blas import one_blas_thread
         import numpy
 
         count = lambda: max(pool["num_threads"] for pool in threadpool_info())

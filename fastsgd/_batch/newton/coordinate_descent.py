@@ -12,7 +12,7 @@ from fastsgd._design.design import SparseDesign
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.datafit import Datafit, Multinomial
 from fastsgd._objective.objective import Iterate, Objective
-from fastsgd._objective.penalty import ColumnPenalty
+from fastsgd._objective.penalty import Penalty
 from fastsgd._objective.requests import Snapshot
 
 _FORCING = 0.1  # Sweeps end with about this share of a step's gain left.
@@ -24,17 +24,16 @@ _DENSE_SHARE = 0.75  # of the rows. Even the commonest words are in fewer.
 _COLUMN_ENTRIES, _SWEEP_ENTRIES = 10, 10_000  # What the start of each costs, in entries.
 
 
-def excess_bound(point: Iterate, penalty: ColumnPenalty) -> float:
+def excess_bound(point: Iterate, penalty: Penalty) -> float:
     """Return a bound on the excess from the optimality conditions, which no collinearity hides.
 
     With L2 it may be the duality gap. Under L1 alone the rows' slopes must be scaled by s < 1 to
     be a dual point, which loses (1 - s)^2 times a quadratic loss. To that is added what the
     non-zero weights could gain by moving their own size.
     """
-    assert penalty.l1 is not None
     model, moments, slope = point.model, point.moments, point.gradient[:, -1:]
     gradient = point.gradient - slope * moments.means(penalty.free[-1])
-    l1, l2, pulls = penalty.l1[:-1], penalty.l2[:-1], penalty.pull(gradient)[:, :-1]
+    l1, l2, pulls = penalty.l1[:-1], penalty.l2[:-1], penalty.slope_off_zero(gradient)[:, :-1]
     gradient, coef = gradient[:, :-1], model[:, :-1]
     violations = np.where(
         coef == 0, np.maximum(pulls - l1, 0.0), np.abs(gradient + l1 * np.sign(coef))
@@ -130,7 +129,6 @@ class CoordinateDescent:
     def _facts_of(self, output: int) -> Array:
         point, penalty, columns = self._point, self._penalty, self._columns[output]
         moments, fit_intercept = point.moments.of_output(output), penalty.free[-1]
-        assert penalty.l1 is not None
         coef, means, l2 = (
             point.model[output, columns],
             moments.means(fit_intercept)[0, columns],
@@ -154,13 +152,12 @@ class _DenseBlock:
     def __init__(
         self,
         point: Iterate,
-        penalty: ColumnPenalty,
+        penalty: Penalty,
         output: int,
         columns: Array,
         values: Array,
         curvatures: Array,
     ) -> None:
-        assert penalty.l1 is not None
         self._columns, self._values, self._curvatures = columns, values, curvatures
         self._l1, self._l2, self._positive = (
             penalty.l1[columns],

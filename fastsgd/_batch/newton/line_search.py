@@ -88,7 +88,7 @@ def line_search(line: Line, noise: float) -> Task[Trial]:
     As a rule the first, at length one, is taken. Values within ``noise``
     count as equal, so that slopes lead on where values cannot.
     """
-    has_l1 = line.objective.penalty.l1 is not None
+    has_l1 = not line.objective.penalty.is_smooth
     is_parabola = line.start.datafit.loss.constant_hessian and not has_l1
     first = low = line.first
     if not first.slope < 0:

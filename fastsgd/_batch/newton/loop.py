@@ -212,7 +212,7 @@ class Newton:
     def _drop_leftovers(self) -> Task[None]:
         """A shortened step leaves small weights where the next one has exact zeros."""
         model, target = self.model, self.model + self._step.move
-        if self._objective.penalty.l1 is not None and np.any((target == 0) != (model == 0)):
+        if not self._objective.penalty.is_smooth and np.any((target == 0) != (model == 0)):
             slack = self._allowed() - self._excess_bound()
             point = yield from self._objective.at(
                 Snapshot(self.point.datafit, target), self.point.moments

@@ -64,7 +64,6 @@ class ProximalSteps:
     def _in_turns(self, point: Iterate, slack: Array) -> Array:
         """Rank non-zero weights too, by how far they are from their optimum."""
         penalty = self._objective.penalty
-        assert penalty.l1 is not None
         pull = np.abs(point.gradient + penalty.l1 * np.sign(point.model))
         return np.where(
             (point.model != 0) & penalty.has_kink, -pull * self._inverse_spreads(point), slack
@@ -80,7 +79,9 @@ class ProximalSteps:
         slopes = point.gradient - point.gradient[:, -1:] * point.moments.means(penalty.free[-1])
         inverse_spreads = self._inverse_spreads(point)
         slack = np.where(
-            inverse_spreads > 0, (penalty.l1 - penalty.pull(slopes)) * inverse_spreads, np.inf
+            inverse_spreads > 0,
+            (penalty.l1 - penalty.slope_off_zero(slopes)) * inverse_spreads,
+            np.inf,
         )
         slack[(point.model != 0) | ~penalty.has_kink] = -np.inf
         slack[:, ~penalty.free] = np.inf
@@ -104,7 +105,6 @@ class ProximalSteps:
 
     def _by_active_set(self, point: Iterate, factor: Cholesky, last_length: float) -> Step:
         penalty, coordinates, scale = self._objective.penalty, factor.coordinates, factor.root.scale
-        assert penalty.l1 is not None
         start, slopes = point.model.ravel()[coordinates], point.gradient.ravel()[coordinates]
         prox = MetricProx(factor.root.matrix(), factor.root.nearly_singular)
         columns = coordinates % len(penalty.l1)

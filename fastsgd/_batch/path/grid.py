@@ -54,7 +54,7 @@ def alpha_range(dataset: Dataset, problem: Problem, model: Array) -> tuple[float
         gradient[:, :-1] -= gradient[:, -1:] * means
     else:
         variances = variances + means**2
-    pulls = np.maximum(penalty.pull(gradient), 0.0)[:, :-1]
+    pulls = np.maximum(penalty.slope_off_zero(gradient), 0.0)[:, :-1]
     loss = np.float64(sum(abs(point.objective) for point in points))
     squared_slope = sum(point.squared_slope for point in points)
     curvature = squared_slope / loss / 2  # exact for the squared loss, and defined for all
@@ -66,7 +66,7 @@ def alpha_range(dataset: Dataset, problem: Problem, model: Array) -> tuple[float
         first = max(_FIRST_RIDGE * bends.max(), gain / (_FIRST_GAIN * loss))
         last = min(_LAST_RIDGE_OF_LARGEST * bends.max(), _LAST_RIDGE_OF_SMALL * _small(bends))
         ranges.append((first, last))
-    if penalty.l1 is not None and (used := (penalty.l1[:-1] > 0) & (variances > 0)).any():
+    if not penalty.is_smooth and (used := (penalty.l1[:-1] > 0) & (variances > 0)).any():
         l1 = penalty.l1[:-1][used]
         slopes = np.sqrt(squared_slope / len(points) * variances[used]) / l1
         first = np.max(pulls[:, used] / l1) or slopes.max()

@@ -1,6 +1,7 @@
 """The path for any loss: each alpha starts from the last, and the folds share their passes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -9,22 +10,24 @@ from fastsgd._batch.options import AutomaticOptions, Verdict
 from fastsgd._batch.path.folds import Fold
 from fastsgd._batch.path.lagging import SharedSample, share_samples
 from fastsgd._batch.sdca.solver import ProxSDCA
+from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.passes import Task, run
 from fastsgd._objective.penalty import Problem
 
-
-def at_alpha(problem: Problem, alpha: float) -> Problem:
-    """Multiply the penalty of a problem whose alpha is one."""
-    penalty = problem.penalty
-    return problem._replace(penalty=penalty._replace(l1=alpha * penalty.l1, l2=alpha * penalty.l2))
+# From some training rows to their problem at an alpha of one: column spreads differ by fold.
+ProblemOf: TypeAlias = Callable[[Dataset], Problem]
 
 
 class IterativePath:
     def __init__(
-        self, folds: Sequence[Fold], problem: Problem, options: AutomaticOptions, max_epochs: int
+        self,
+        folds: Sequence[Fold],
+        problem_of: ProblemOf,
+        options: AutomaticOptions,
+        max_epochs: int,
     ) -> None:
-        self._folds, self._problem = folds, problem
+        self._folds, self._problems = folds, [problem_of(fold.training) for fold in folds]
         self._options, self._max_epochs = options, max_epochs
         self.converged = True
 
@@ -34,8 +37,9 @@ class IterativePath:
         self.converged = True
         samples = [SharedSample() for _ in range(self._folds[0].training.n_outputs)]
         for alpha in alphas:
-            problem, tasks = at_alpha(self._problem, alpha), []
-            for fold, start in zip(self._folds, starts, strict=True):
+            tasks = []
+            for fold, problem, start in zip(self._folds, self._problems, starts, strict=True):
+                problem = problem._replace(penalty=problem.penalty.times(alpha))
                 assembly = Assembly(fold.training, problem, self._options)
                 share_samples(assembly, samples, self._options.seed)
                 count = assembly.n_problems
@@ -46,7 +50,7 @@ class IterativePath:
             yield np.array(starts)
 
     def _solve(self, assembly: Assembly, k: int, start: Array | None) -> Task[Array]:
-        dataset, problem = assembly.dataset, self._problem
+        dataset, problem = assembly.dataset, assembly.costs.problem
         # SDCA cannot use a start, nor share its sweeps. On dense rows that outweighs its speed.
         by_newton = not (dataset.sparse or problem.loss.is_piecewise)
         make = assembly.newton if by_newton else assembly.solver

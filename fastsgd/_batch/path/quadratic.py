@@ -10,6 +10,7 @@ from fastsgd._batch.newton.active_set import MetricProx
 from fastsgd._batch.newton.preconditioners.roots import Root, root_of
 from fastsgd._batch.newton.preconditioners.sampling import hessian_in_basis
 from fastsgd._batch.path.folds import Fold
+from fastsgd._batch.path.iterative import ProblemOf
 from fastsgd._design.dataset import Dataset
 from fastsgd._design.table import Table
 from fastsgd._jit.compilation import Array
@@ -77,8 +78,9 @@ def _training_products(folds: Sequence[Fold], shifts: Array) -> Iterator[_Produc
 class QuadraticPath:
     converged = True
 
-    def __init__(self, folds: Sequence[Fold], problem: Problem) -> None:
+    def __init__(self, folds: Sequence[Fold], problem: Problem, problem_of: ProblemOf) -> None:
         self._problem, self._datasets = problem, [fold.training for fold in folds]
+        self._problem_of = problem_of
         self._shifts = self._datasets[0].targets.mean * problem.fit_intercept
         self._products = list(_training_products(folds, self._shifts))
         if problem.fit_intercept:  # The columns are centred, so this keeps its digits.
@@ -95,7 +97,7 @@ class QuadraticPath:
         return map(np.array, zip(*paths, strict=True))
 
     def _path(self, dataset: Dataset, products: _Products, alphas: Array) -> Iterator[Array]:
-        penalty = self._problem.penalty.over(dataset, self._problem.fit_intercept)
+        penalty = self._problem_of(dataset).penalty.over(dataset, self._problem.fit_intercept)
         free = slice(int(penalty.free.sum()))
         gram = products.gram[free, free] / dataset.targets.weight
         pulls = products.with_targets[:, free] / dataset.targets.weight
@@ -103,13 +105,13 @@ class QuadraticPath:
         for alpha in alphas:
             if root is None or penalty.l2.any():
                 root, steps = self._root(dataset, gram, alpha * penalty.l2[free]), []
-                if penalty.l1 is not None:
+                if not penalty.is_smooth:
                     steps = [
                         MetricProx(root.matrix(), root.nearly_singular, coef / root.scale)
                         for coef in coefs
                     ]
             for k, pull in enumerate(pulls):
-                if penalty.l1 is None:
+                if penalty.is_smooth:
                     coefs[k] = root.to_move(root.whiten(pull))
                 else:
                     thresholds = alpha * penalty.l1[free] * root.scale

@@ -11,7 +11,7 @@ import numpy as np
 from fastsgd._batch.options import AutomaticOptions
 from fastsgd._batch.path.folds import Fold
 from fastsgd._batch.path.grid import alpha_range, constant_model, measured
-from fastsgd._batch.path.iterative import IterativePath
+from fastsgd._batch.path.iterative import IterativePath, ProblemOf
 from fastsgd._batch.path.quadratic import QuadraticPath, suits_gram
 from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
@@ -51,15 +51,19 @@ class ScoredPath(NamedTuple):
 
 @dataclass(frozen=True)
 class Search:
-    """``problem`` has an alpha of one. ``score`` rates several models on a fold."""
+    """``score`` rates several models on a fold."""
 
     dataset: Dataset
-    problem: Problem
+    problem_of: ProblemOf
     options: AutomaticOptions
     max_epochs: int
     folds: Callable[[slice], Iterator[Fold]]
     score: Callable[[Fold, Array], Array]
     progress: Any  # a tqdm bar, which counts fits
+
+    @cached_property
+    def problem(self) -> Problem:
+        return self.problem_of(self.dataset)
 
     def along(self, alphas: Array) -> ScoredPath:
         measured(self.dataset, self.problem, constant_model(self.dataset, self.problem))
@@ -68,7 +72,7 @@ class Search:
     def along_own_grid(self, count: int) -> ScoredPath:
         dataset, problem = self.dataset, self.problem
         first, last = alpha_range(dataset, problem, constant_model(dataset, problem))
-        if problem.penalty.factors is not None and not problem.penalty.factors.all():
+        if not problem.penalty.over(dataset, problem.fit_intercept).covers_all:
             (model,) = next(self._path([self._whole]).models(np.array([_CRUSHING * first])))
             first, last = alpha_range(dataset, problem, model)
         path = self._scored(np.geomspace(first, last, count))
@@ -87,8 +91,8 @@ class Search:
 
     def _path(self, folds: Sequence[Fold]) -> Path:
         if suits_gram(self.dataset, self.problem):
-            return QuadraticPath(folds, self.problem)
-        return IterativePath(folds, self.problem, self.options, self.max_epochs)
+            return QuadraticPath(folds, self.problem, self.problem_of)
+        return IterativePath(folds, self.problem_of, self.options, self.max_epochs)
 
     @cached_property
     def _first_group(self) -> tuple[list[Fold], Path]:

@@ -45,7 +45,7 @@ class ProximalMetric:
         )
         lengths = np.concatenate(parts)
         head_length = _HEAD_SHARE * max(shares @ lengths, _LEAST_HEAD_CONDITION * unit_length)
-        head_length *= _WEAKENING**level if penalty.l1 is None else 1.0
+        head_length *= _WEAKENING**level if penalty.is_smooth else 1.0
         head = (
             table.design.take(rows, self._head)
             if len(dominant)
@@ -64,20 +64,20 @@ class ProximalMetric:
 
     def _set_tail(self, objective: Objective, in_tail: Array, length: float) -> None:
         penalty, proximal = objective.penalty, np.zeros(len(in_tail))
-        if penalty.l1 is not None:
+        if not penalty.is_smooth:
             # Weights in proportion to the root of a column's size are the least for this length.
             roots = np.sqrt(objective.dataset.column_sizes) * in_tail
             proximal = roots * roots.sum() / length
         diagonal = penalty.l2 + proximal
         self.tail_steps = np.where(in_tail & (diagonal > 0), 1 / diagonal, 0.0)
         self.step, self.steps, self.thresholds = float(self.tail_steps[0]), None, None
-        if penalty.l1 is not None:
+        if not penalty.is_smooth:
             self.thresholds, self.proximal_weights = (
                 padded(penalty.l1 * self.tail_steps),
                 padded(proximal),
             )
             self.pull = padded(proximal * self.tail_steps)
-        if penalty.l1 is not None or np.any(self.tail_steps[:-1] != self.step):
+        if not penalty.is_smooth or np.any(self.tail_steps[:-1] != self.step):
             self.steps = padded(self.tail_steps)
 
     def _whiten(self, proximal: Array, ridge: Array) -> None:

@@ -61,7 +61,7 @@ class ProxSDCA:
         )
         self._table, self._passes_left = objective.dataset.table, most_passes
         # Under L1 Newton's method is so slow that only its cost is a reason to give way.
-        self._epochs_left = _MOST_EPOCHS if objective.penalty.l1 is None else math.inf
+        self._epochs_left = _MOST_EPOCHS if objective.penalty.is_smooth else math.inf
         self._generator = self._table.generator(seed, datafit.output)
         self._duals = np.zeros((objective.dataset.n_rows, 2))
         self._constant = tolerance.baseline.intercepts[0]

@@ -11,14 +11,14 @@ from fastsgd._batch.newton.preconditioners.base import (
 from fastsgd._batch.newton.preconditioners.roots import Root
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.objective import Moments
-from fastsgd._objective.penalty import ColumnPenalty
+from fastsgd._objective.penalty import Penalty
 
 
 class Cholesky(Preconditioner):
     """A full matrix for all free coordinates, from all rows or from a sample."""
 
     def __init__(
-        self, moments: Moments, penalty: ColumnPenalty, coordinates: Array, root: Root, exact: bool
+        self, moments: Moments, penalty: Penalty, coordinates: Array, root: Root, exact: bool
     ) -> None:
         super().__init__(moments, penalty)
         self.coordinates, self.root, self.exact, self.sampled = coordinates, root, exact, not exact
@@ -44,7 +44,7 @@ class PartialCholesky(Preconditioner):
     """
 
     def __init__(
-        self, moments: Moments, penalty: ColumnPenalty, head: Array, root: Root, columns: Array
+        self, moments: Moments, penalty: Penalty, head: Array, root: Root, columns: Array
     ) -> None:
         super().__init__(moments, penalty)
         self._head, self._root, self._coupling = head, root, root.whiten(columns)
@@ -78,9 +78,7 @@ class BlockDiagonal(Preconditioner):
     Moving all classes alike changes no probability, so such moves are projected out.
     """
 
-    def __init__(
-        self, moments: Moments, penalty: ColumnPenalty, blocks: list[Preconditioner]
-    ) -> None:
+    def __init__(self, moments: Moments, penalty: Penalty, blocks: list[Preconditioner]) -> None:
         super().__init__(moments, penalty)
         self._blocks, self.n_entries = blocks, sum(block.n_entries for block in blocks)
         self.outlasts_a_step, self._diagonal = isinstance(blocks[0], Cholesky), moments.second

@@ -8,7 +8,7 @@ from fastsgd._batch.newton.preconditioners.base import Preconditioner, inverse_o
 from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.objective import Moments
-from fastsgd._objective.penalty import ColumnPenalty
+from fastsgd._objective.penalty import Penalty
 
 # A column this many times larger than all small ones together is as good as unpenalised.
 _DOMINANT = 1e4
@@ -24,7 +24,7 @@ class RowProducts:
     would lead off their span. So the metric is the penalty's, but for dominant columns.
     """
 
-    def __init__(self, dataset: Dataset, penalty: ColumnPenalty) -> None:
+    def __init__(self, dataset: Dataset, penalty: Penalty) -> None:
         self.design = design = dataset.table.design
         sizes, n_small = dataset.column_sizes, max(dataset.width - 1 - dataset.n_rows // 2, 1)
         strongest = penalty.l2.max() or 1.0
@@ -49,7 +49,7 @@ class Woodbury(Preconditioner):
     """(D + A' A)^-1 = D^-1 - D^-1 A' (I + A D^-1 A')^-1 A D^-1, for A = sqrt(h) * X."""
 
     def __init__(
-        self, moments: Moments, penalty: ColumnPenalty, products: RowProducts, curvatures: Array
+        self, moments: Moments, penalty: Penalty, products: RowProducts, curvatures: Array
     ) -> None:
         super().__init__(moments, penalty)
         self._design, self._roots = products.design, np.sqrt(curvatures)

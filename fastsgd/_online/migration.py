@@ -1,30 +1,46 @@
-"""Turning the fields of an older pickle into those of the current format."""
+"""Reading what releases 0.1 (format 1) and 0.2 (format 2) saved of a fit or a stream."""
 
 from typing import Any
 
 import numpy as np
 
 from fastsgd._jit.compilation import Array
-from fastsgd._online.learner import State
+from fastsgd._objective.penalty import Problem
+from fastsgd._online.baseline import new_baseline
+from fastsgd._online.learner import State, online_rule
+from fastsgd._online.newton.learner import Newton
+from fastsgd._online.select import restored
+from fastsgd._online.summary import FitSummary
+from fastsgd._online.trainer import OnlineLearner
 
-_SOLVER_NAMES = {"fitted": "automatic", "scheduled": "sgd", "online": "online"}
 _TOTALS = "loss", "squared_slope", "curvature"
 
 
-def from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+def learner_from_format_2(fields: dict[str, Any], problem: Problem) -> OnlineLearner | FitSummary:
+    """``fields`` are the estimator's attributes, and ``problem`` is what its parameters state."""
+    resume = fields["_resume"]
+    if "_learner" in fields:
+        known = resume["objective"], resume["baseline"], problem.epsilon, fields["_last_call"][0]
+        return OnlineLearner(restored(fields["_learner"]), *known)
+    by_column = resume["objective"] and resume["objective"]["form"][-1]
+    outcome = fields["solver_"], fields["converged_"], None if by_column else problem.penalty
+    return FitSummary(resume["states"][0], resume["objective"], *outcome, problem.epsilon)
+
+
+def learner_from_format_1(
+    fields: dict[str, Any], problem: Problem, classifies: bool, weights: Array
+) -> OnlineLearner | FitSummary:
     """Format 1 has a state for each output, and no record of the objective or the method."""
-    if "_resume" not in fields:
-        return fields
     states = fields["_resume"]["states"]
-    kind = states[0]["kind"]
-    if kind == "fitted":
-        states = [_fitted_state(states)]
-    elif "newton" in states[0]:
-        states = [_newton_state([state["newton"] for state in states])]
-    elif "diagonal" in states[0]:
-        states = [_diagonal_as_fitted([state["diagonal"] for state in states])]
-    checkpoint = {**fields["_resume"], "objective": None, "states": states}
-    return {"solver_": _SOLVER_NAMES[kind], **fields, "_resume": checkpoint}
+    if "newton" in states[0]:
+        rule = online_rule(problem, None, classifies, len(states))
+        method = Newton(rule, _newton_states([state["newton"] for state in states]), weights)
+        return OnlineLearner(method, None, new_baseline(), problem.epsilon, np.nan)
+    if "diagonal" in states[0]:
+        name, state = "online", _diagonal_as_fitted([state["diagonal"] for state in states])
+    else:
+        name, state = "automatic", _fitted_state(states)
+    return FitSummary(state, None, name, fields["converged_"], problem.penalty, problem.epsilon)
 
 
 def _fitted_state(states: list[State]) -> State:
@@ -42,12 +58,11 @@ def _fitted_state(states: list[State]) -> State:
     return joined
 
 
-def _newton_state(matrices: list[Array]) -> State:
+def _newton_states(matrices: list[Array]) -> Array:
     """Row 0 was: rows, weight, three means, ridge weight. The memory is new, and all rows."""
     states = np.array(matrices)
     states[:, 0, :7] = states[:, 0, [0, 0, 1, 2, 3, 4, 5]]
-    size = states.shape[1] - 7
-    return {"kind": "newton", "states": states, "smooth_model": np.zeros((len(states), size))}
+    return states
 
 
 def _diagonal_as_fitted(tables: list[Array]) -> State:
