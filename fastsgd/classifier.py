@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import log_expit, softmax
+import scipy.sparse as sp
+from scipy.special import expit, log_expit, softmax
 from sklearn.base import ClassifierMixin
 from sklearn.utils.metaestimators import available_if
 
@@ -13,7 +14,7 @@ from fastsgd._design.blocks import Block
 from fastsgd._design.sources import Source
 from fastsgd._estimator.base import BaseSGD
 from fastsgd._input.inputs import is_dask
-from fastsgd._input.targets import Labels, LabelWeights
+from fastsgd._input.targets import Labels, LabelWeights, MultiLabels
 from fastsgd._jit.compilation import Array
 from fastsgd.losses import Loss
 from fastsgd.schedules import Schedule
@@ -35,8 +36,10 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
     ``sum(s * loss(y, X @ coef + intercept)) / sum(s)
     + alpha * (l1_ratio * |coef|_1 + (1 - l1_ratio) / 2 * |coef|^2)``
 
-    With more, it does so for each class against the rest. Parameters and
-    attributes not listed here are those of `SGDRegressor`.
+    With more, it does so for each class against the rest. A ``y`` with several
+    columns of zeros and ones, dense or sparse, is multi-label: each column has a
+    model of its own. Parameters and attributes not listed here are those of
+    `SGDRegressor`.
 
     Parameters
     ----------
@@ -109,9 +112,9 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
         Parameters
         ----------
         X : array, data frame or sparse matrix of shape (n_samples, n_features)
-        y : array of shape (n_samples,)
+        y : array of shape (n_samples,), or matrix of shape (n_samples, n_labels)
         classes : array, list or set, default=None
-            Every label that will ever come. The first call needs it.
+            Every label that will ever come. The first call needs it, unless ``y`` is a matrix.
         sample_weight : array of shape (n_samples,), default=None
 
         Returns
@@ -145,9 +148,12 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
         Returns
         -------
         ndarray of shape (n_samples,)
-            A lazy Dask array if X is a Dask collection.
+            After a multi-label fit, a matrix with 1 where the margin is positive, which
+            is sparse if ``y`` was. A lazy Dask array if X is a Dask collection.
         """
-        return self._from_margins(X, self._predictor(self._model.classes))
+        if self._label_matrix == "sparse" and not is_dask(X):
+            return self._from_margins(X, _sparse_label_matrix)
+        return self._from_margins(X, self._predictor(self._model.classes, self._model.encoding))
 
     @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> Any:
@@ -155,7 +161,8 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
 
         That is ``1 / (1 + exp(-margin))`` for "log_loss", and
         ``(clip(margin, -1, 1) + 1) / 2`` for "modified_huber". Under "multinomial"
-        the probabilities are ``exp(margin) / sum(exp(margins))``.
+        the probabilities are ``exp(margin) / sum(exp(margins))``. After a multi-label fit
+        they are those of each label, and are not scaled.
 
         Parameters
         ----------
@@ -165,7 +172,8 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
         -------
         ndarray of shape (n_samples, n_classes)
         """
-        return self._from_margins(X, partial(_probabilities, self.loss))
+        function = _label_probabilities if self._label_matrix else _probabilities
+        return self._from_margins(X, partial(function, self.loss))
 
     @available_if(_has_probabilities)
     def predict_log_proba(self, X: Any) -> Any:
@@ -198,16 +206,43 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
             return self._score_on_dask(X, y, sample_weight)
         return super().score(X, Labels.read(y), sample_weight)
 
-    def _learn_targets(self, source: Source) -> Labels:
+    @property
+    def _label_matrix(self) -> str | None:
+        return self._model.encoding and self._model.encoding.label_matrix
+
+    def _checked(self, targets: MultiLabels) -> MultiLabels:
+        if self.loss == "multinomial":
+            raise ValueError(
+                'loss="multinomial" takes one class for each row, but y is a matrix of labels. '
+                'Use loss="log_loss", or pass the class numbers, y.argmax(axis=1).'
+            )
+        if self.class_weight is not None:
+            raise ValueError(
+                "class_weight takes one class for each row, but y is a matrix of labels. "
+                "Use sample_weight, or OneVsRestClassifier(SGDClassifier(class_weight=...))."
+            )
+        return targets
+
+    def _learn_targets(self, source: Source) -> Labels | MultiLabels:
         counted = source.total(LabelWeights.of)
+        if isinstance(counted, MultiLabels):
+            return self._checked(counted)
         labels = sorted(counted.weights)
         totals = np.array([counted.weights[label] for label in labels])
         return Labels.weighted(np.array(labels, counted.dtype), self.class_weight, totals)
 
-    def _known_targets(self) -> Labels:
-        return Labels(self.classes_, None)
+    def _known_targets(self) -> Labels | MultiLabels:
+        return (
+            MultiLabels(len(self.classes_)) if self._label_matrix else Labels(self.classes_, None)
+        )
 
-    def _chunk_targets(self, block: Block, classes: Any) -> Labels:
+    def _chunk_targets(self, block: Block, classes: Any) -> Labels | MultiLabels:
+        if self._label_matrix:
+            return self._checked(MultiLabels(len(self.classes_)) + LabelWeights.of(block))
+        if block.y.ndim == 2:
+            if self._model.classes is not None:
+                raise ValueError("y is a matrix, but earlier rows had one class each. Use fit.")
+            return self._checked(LabelWeights.of(block))
         if isinstance(classes, Iterable) and not hasattr(classes, "__array__"):
             classes = list(classes)  # NumPy takes a set, or the keys of a dict, for one object.
         known = self._model.classes
@@ -228,8 +263,13 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
             )
         return targets
 
-    def _predictor(self, classes: Any) -> Callable[[Array], Array]:
-        return partial(_labels, classes)
+    def _predictor(self, classes: Any, encoding: Any) -> Callable[[Array], Array]:
+        return _label_matrix if encoding and encoding.label_matrix else partial(_labels, classes)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = self.loss != "multinomial" and self.class_weight is None
+        return tags
 
 
 def _scores(margins: Array) -> Array:
@@ -242,6 +282,18 @@ def _for_each_class(margins: Array) -> Array:
 
 def _labels(classes: Array, margins: Array) -> Array:
     return classes[_for_each_class(margins).argmax(axis=1)]
+
+
+def _label_matrix(margins: Array) -> Array:
+    return (margins > 0).astype(int)
+
+
+def _sparse_label_matrix(margins: Array) -> Any:
+    return sp.csr_matrix(margins > 0, dtype=int)
+
+
+def _label_probabilities(loss: Any, margins: Array) -> Array:
+    return (np.clip(margins, -1, 1) + 1) / 2 if loss == "modified_huber" else expit(margins)
 
 
 def _probabilities(loss: Any, margins: Array) -> Array:

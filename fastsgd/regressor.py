@@ -198,7 +198,7 @@ class SGDRegressor(RegressorMixin, BaseSGD):
         ndarray of shape (n_samples,) or (n_samples, n_outputs)
             A lazy Dask array if X is a Dask collection.
         """
-        return self._from_margins(X, self._predictor(None))
+        return self._from_margins(X, self._predictor(None, None))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return ``R^2 = 1 - sum(s * (y - prediction)^2) / sum(s * (y - mean(y))^2)``.
@@ -225,7 +225,7 @@ class SGDRegressor(RegressorMixin, BaseSGD):
     def _chunk_targets(self, block: Block, classes: None) -> Values:
         return self._known_targets() if self.__sklearn_is_fitted__() else Values.of(block)
 
-    def _predictor(self, classes: None) -> Callable[[Array], Array]:
+    def _predictor(self, classes: None, encoding: Any) -> Callable[[Array], Array]:
         return partial(_means, get_loss(self.loss).link == "log")
 
     def __sklearn_tags__(self) -> Any:

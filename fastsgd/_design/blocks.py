@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from fastsgd._design.column_matrix import refuse_non_finite
+from fastsgd._design.label_matrix import LabelMatrix
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.matrices import NO_VALUES, Matrix, as_matrix, entries_per_row
 
@@ -17,13 +18,14 @@ class Block:
     """Checked rows that are in memory together. X may still hold NaN: passes reveal it."""
 
     X: Matrix
-    y: Array
+    y: Any  # an array or a `LabelMatrix`
     weights: Array  # empty if all are one
     index: int = 0  # its place in the source, which seeds its random choices
     n_threads: int = 1
     names: Any = None  # of the columns, for error messages
     centre: Array = field(default_factory=lambda: NO_VALUES)  # subtracted from dense rows
-    offsets: Array = field(default_factory=lambda: NO_VALUES)  # added to the margins
+    # The columns that hold plain numbers, in order. Each other one belongs to a level of a frame.
+    number_columns: Array | None = None  # None if there are no levels
 
     @property
     def is_weightless(self) -> bool:
@@ -66,7 +68,8 @@ def coalesced(blocks: Iterable[Block]) -> Iterator[Block]:
 def _joined(blocks: list[Block]) -> Block:
     if len(blocks) == 1:
         return blocks[0]
-    X, y = sp.vstack([block.X for block in blocks]), np.concatenate([block.y for block in blocks])
+    X, parts = sp.vstack([block.X for block in blocks]), [block.y for block in blocks]
+    y = LabelMatrix(sp.vstack(parts)) if sp.issparse(parts[0]) else np.concatenate(parts)
     weights = NO_VALUES
     if any(len(block.weights) for block in blocks):
         weights = np.concatenate(

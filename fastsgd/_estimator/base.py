@@ -48,7 +48,7 @@ class BaseSGD(FittedAttributes, callbacks.CallbackSupportMixin, BaseEstimator):
     def _known_targets(self) -> Any:
         raise NotImplementedError
 
-    def _predictor(self, classes: Any) -> Callable[[Array], Array]:
+    def _predictor(self, classes: Any, encoding: Any) -> Callable[[Array], Array]:
         """Return the function from margins to predictions. It must pickle without the estimator."""
         raise NotImplementedError
 
@@ -162,7 +162,7 @@ class BaseSGD(FittedAttributes, callbacks.CallbackSupportMixin, BaseEstimator):
         start = first_weights(coef, intercept, targets.n_outputs, encoding.width)
         with History(self.max_iter, self.verbose) as history:
             fit = Fit(source, targets, encoding, settings, start)
-            predict = self._predictor(getattr(targets, "classes", None))
+            predict = self._predictor(getattr(targets, "classes", None), encoding)
             epochs = fit.epochs(self.max_iter, history, validation, predict)
             stopped = callbacks.follow(
                 self, epochs, self.max_iter, data, lambda: {"_model": fit.model_so_far()}
@@ -191,7 +191,7 @@ class BaseSGD(FittedAttributes, callbacks.CallbackSupportMixin, BaseEstimator):
         model = self._model
         source = self._reader(1, model.encoding).source(X, y, sample_weight)
         return prediction.score(
-            model, source, self._known_targets(), self._predictor(model.classes)
+            model, source, self._known_targets(), self._predictor(model.classes, model.encoding)
         )
 
     def __sklearn_tags__(self) -> Any:

@@ -20,6 +20,7 @@ class Encoding:
     levels: Levels = field(default_factory=dict)
     library: str | None = None
     renamed: list[int] = field(default_factory=list)
+    label_matrix: str | None = None  # "dense" or "sparse", as a multi-label y was given
 
     @property
     def width(self) -> int:

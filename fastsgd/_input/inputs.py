@@ -14,7 +14,7 @@ from fastsgd._input.frame_reader import reader_of
 from fastsgd._input.frames import as_frame, warn_if_rows_are_reordered
 from fastsgd._input.frames import column_names as column_names
 from fastsgd._input.frames import is_dask as is_dask
-from fastsgd._input.levels import Levels, SourceNames
+from fastsgd._input.levels import Levels, SourceNames, widths
 from fastsgd._input.numbers import as_floats
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.matrices import (
@@ -56,7 +56,11 @@ def read_block(
     weights = read_weights(sample_weight, len(targets))
     if type(y) is not np.ndarray or sample_weight is not None:
         warn_if_rows_are_reordered(X=X, y=y, sample_weight=sample_weight)
-    return Block(matrix, targets, weights, n_threads=n_threads, names=names)
+    block = Block(matrix, targets, weights, n_threads=n_threads, names=names)
+    if levels:
+        counts = widths(levels, len(names.names))
+        block.number_columns = np.delete(np.cumsum(counts) - counts, list(levels))
+    return block
 
 
 def read_features(X: Any, levels: Levels | None = None, in_place: bool = False) -> Matrix:

@@ -1,5 +1,6 @@
 """Reading class labels exactly as the caller holds them."""
 
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -7,13 +8,19 @@ import scipy.sparse as sp
 from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
+from fastsgd._design.label_matrix import LabelMatrix
 from fastsgd._input.frames import as_frame
 from fastsgd._jit.compilation import Array
+from fastsgd._jit.matrices import check_sparse_structure
 
 
-def read_labels(y: Any) -> Array:
-    """Return the labels as a vector of one type, with none missing."""
+def read_labels(y: Any) -> Any:
+    """Return a vector of one type with none missing, or for several columns a `LabelMatrix`."""
     labels = y if type(y) is np.ndarray or sp.issparse(y) else _as_array(y)
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        return _label_matrix(labels)
+    if sp.issparse(labels):
+        labels = labels.toarray()
     if type(labels) is np.ndarray and labels.ndim == 1 and labels.dtype.kind in "biuU":
         return labels
     labels = column_or_1d(labels.astype(object) if labels.dtype.kind == "T" else labels, warn=True)
@@ -26,6 +33,28 @@ def read_labels(y: Any) -> Array:
         raise ValueError("y contains NaT (a missing value). Drop rows without a label.")
     assert_all_finite(labels, input_name="y")
     check_classification_targets(labels)
+    return labels
+
+
+def _label_matrix(y: Any) -> LabelMatrix:
+    if sp.issparse(y):
+        check_sparse_structure(y)
+        y = sp.csr_array(y, copy=True)
+        y.check_format()
+        y.sum_duplicates()
+    values = y.data if sp.issparse(y) else y
+    if values.dtype == object:  # Columns of several types, or of nullable ones.
+        is_valid = all(isinstance(v, Real | np.bool_) and v in (0, 1) for v in set(values.flat))
+    else:
+        is_valid = values.dtype.kind in "biuf" and np.all((values == 0) | (values == 1))
+    if not is_valid:
+        raise ValueError(
+            f"y has {y.shape[1]} columns, so it must hold only 0 and 1: a column for each label, "
+            "with no value missing. Convert it with MultiLabelBinarizer, or fit a model for each "
+            "column."
+        )
+    labels = LabelMatrix(y.astype(bool))
+    labels.eliminate_zeros()
     return labels
 
 

@@ -41,6 +41,8 @@ class Reader:
             columns = empty_like(X)
             if self.encoding is None:
                 self.encoding = _encoding_of(columns, survey_of(X))
+                if len(shape := getattr(y, "shape", ())) == 2 and shape[1] > 1:
+                    self.encoding = replace(self.encoding, label_matrix="dense")
             check_columns(self.owner, self.encoding, columns)
             options = self.read_targets, self.n_threads, self.encoding.levels
             return DaskSource.of(X, y, sample_weight, *options)
@@ -76,7 +78,9 @@ class Reader:
         target_names = _as_text(column_names(y)) if block.y.ndim > 1 else None
         if self.encoding is None:
             encoding = _encoding_of(X if frame else block.X, survey)
-            self.encoding = replace(encoding, target_names=target_names)
+            self.encoding = replace(
+                encoding, target_names=target_names, label_matrix=_form(y, block.y)
+            )
         elif not frame:
             check_columns(self.owner, self.encoding, block.X)
         _check_order("y", target_names, self.encoding.target_names)
@@ -106,6 +110,10 @@ class Reader:
             )
         survey.missing = set(survey.values)  # A later chunk may have gaps.
         return survey
+
+
+def _form(y: Any, targets: Any) -> str | None:
+    return None if not sp.issparse(targets) else "sparse" if sp.issparse(y) else "dense"
 
 
 def _encoding_of(X: Any, survey: Survey | None) -> Encoding:

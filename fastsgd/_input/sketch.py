@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from fastsgd._design.blocks import Block
+from fastsgd._design.label_matrix import LabelMatrix
 from fastsgd._jit.compilation import Array, Kernel, Output
 from fastsgd._jit.matrices import Matrix, entries_per_row
 
@@ -69,8 +70,10 @@ class Sketcher:
         return Sketch(len(rows), gram)
 
 
-def _as_numbers(y: Array) -> Array:
+def _as_numbers(y: Any) -> Array:
     """Return the targets as columns of floats. Text stands for its hash."""
+    if isinstance(y, LabelMatrix):  # The sum of a fixed random number for each of a row's labels.
+        y = y @ np.random.default_rng(0).normal(size=y.shape[1])
     if y.dtype.kind not in "biuf":
         y = np.fromiter(map(hash, y.tolist()), np.int64, len(y))
     return np.asarray(y, np.float64).reshape(len(y), -1)

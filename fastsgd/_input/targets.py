@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+import scipy.sparse as sp
 
 from fastsgd._design.blocks import Block
+from fastsgd._design.label_matrix import LabelMatrix
 from fastsgd._input.inputs import read_numbers
 from fastsgd._input.labels import read_labels, weights_of_classes
 from fastsgd._jit.compilation import Array
@@ -83,12 +85,16 @@ class LabelWeights:
     dtype: np.dtype
 
     @classmethod
-    def of(cls, block: Block) -> Self:
+    def of(cls, block: Block) -> Any:
+        if isinstance(block.y, LabelMatrix):
+            return MultiLabels(block.y.shape[1])
         labels = np.unique(block.y)
         sums = np.bincount(np.searchsorted(labels, block.y), _weights_of(block))
         return cls(dict(zip(labels.tolist(), sums.tolist(), strict=True)), labels.dtype)
 
     def __add__(self, other: Self) -> "LabelWeights":
+        if not isinstance(other, LabelWeights):
+            return other + self  # It refuses.
         weights = Counter(self.weights)
         weights.update(other.weights)
         return LabelWeights(dict(weights), np.result_type(self.dtype, other.dtype))
@@ -159,6 +165,41 @@ class Labels:
     def score(self, terms: list[Array]) -> float:
         right, total = sum(terms)  # type: ignore[misc]
         return float(right / total)
+
+
+@dataclass(frozen=True)
+class MultiLabels:
+    """The targets of a multi-label classification: each column of y is a problem."""
+
+    n_outputs: int
+    class_weights = None
+    has_plain_rows = False
+
+    @property
+    def classes(self) -> Array:
+        return np.arange(self.n_outputs)
+
+    def __add__(self, other: Any) -> Self:
+        if other != self:
+            raise ValueError(
+                f"y has {self.n_outputs} columns for some rows, but not for others. "
+                "Keep them the same, or start over with fit."
+            )
+        return self
+
+    def encode(self, block: Block, loss: Loss) -> Block:
+        """Return the block as it is: its y stays a `LabelMatrix`."""
+        return block
+
+    def select(self, block: Block, output: int, loss: Loss) -> Block:
+        return replace(block, y=block.y.signs(output))
+
+    def score_terms(self, block: Block, predictions: Any) -> list[Array]:
+        """A row is right if all its labels are."""
+        weights, wrong = _weights_of(block), sp.csr_array(predictions, dtype=bool) != block.y
+        return [np.array([weights @ (wrong.sum(axis=1) == 0), weights.sum()])]
+
+    score = Labels.score
 
 
 def _weights_of(block: Block) -> Array:
