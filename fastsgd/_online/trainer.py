@@ -30,6 +30,7 @@ from fastsgd._online.summary import FitSummary, describe_objective, share_kept
 from fastsgd._online.terms import MEMORY, ROWS
 from fastsgd._online.whitened.learner import WhitenedSGD
 from fastsgd._sgd.shuffle import Shuffle
+from fastsgd.losses import get_loss
 
 _FIRST_ROW = np.zeros(1, np.int64)
 
@@ -97,6 +98,9 @@ class OnlineTrainer:
     """Serves `partial_fit` for as long as the parameters stay the same."""
 
     def __init__(self, problem: Problem, options: OnlineOptions) -> None:
+        self._stated = problem
+        if options.auto.alpha:  # The methods' own priors are free of units.
+            problem = problem._replace(penalty=Penalty())
         self._problem, self._options, self._loss = problem, options, problem.loss.compiled
 
     def learn(self, previous: Any, start: Any, block: Block, targets: Any) -> OnlineLearner:
@@ -110,7 +114,13 @@ class OnlineTrainer:
         counted = block.y[block.weights > 0] if len(block.weights) else block.y
         if not np.abs(counted).max() < LARGEST_VALUE:
             raise _overflow()
-        description = describe_objective(problem, self._options.auto, targets)
+        description = describe_objective(self._stated, self._options.auto, targets)
+        if self._options.auto.epsilon:
+            known = getattr(previous, "epsilon", None)
+            spread = np.median(np.abs(counted - np.median(counted)))
+            epsilon = float(np.mean(known) if np.any(known) else 0.1 * spread)
+            loss = get_loss(problem.loss.value.formula, epsilon=epsilon)  # type: ignore[attr-defined]
+            problem, self._loss = problem._replace(loss=loss), loss.compiled
         method, baseline = self._resumed(previous, start, block, targets.n_outputs, description)
         order = self._order_of_rows(block, method)
         with one_blas_thread() if isinstance(method, WhitenedSGD) else nullcontext():
