@@ -1,9 +1,17 @@
 """Estimators that choose ``alpha`` by cross-validation."""
 
-from typing import Any, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 import scipy.sparse as sp
+from sklearn import get_config
+from sklearn.utils.metadata_routing import (
+    UNUSED,
+    MetadataRouter,
+    MethodMapping,
+    get_routing_for_object,
+    process_routing,
+)
 
 from fastsgd._estimator.base import BaseSGD
 from fastsgd._estimator.selection import read_alphas, select_and_fit
@@ -21,9 +29,11 @@ class _CrossValidated(BaseSGD):
     """It trains a plain estimator, takes over what that learnt, and inherits how it predicts."""
 
     _plain: Any
+    # The splitter asks for the groups, not this estimator.
+    __metadata_request__fit: ClassVar = {"groups": UNUSED}
 
     def fit(  # type: ignore[override]
-        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, **params: Any
     ) -> Self:
         """Score every alpha on every fold, and fit all rows at the best mean score.
 
@@ -36,6 +46,8 @@ class _CrossValidated(BaseSGD):
             Weights the training and the scoring alike.
         groups : array of shape (n_samples,), default=None
             For a splitter that needs them, such as ``GroupKFold``.
+        **params
+            Other metadata for the splitter, if scikit-learn's metadata routing is on.
 
         Returns
         -------
@@ -44,16 +56,37 @@ class _CrossValidated(BaseSGD):
         """
         parameters = self._checked_parameters(X)
         search = {name: parameters.pop(name) for name in _OF_THE_SEARCH}
+        metadata = self._split_metadata(sample_weight, groups, params)
         model = self._plain(alpha=1.0, **parameters)
         if hasattr(self, "_skl_callbacks"):
             model._skl_callbacks = self._skl_callbacks
         with np.errstate(all="ignore"), one_blas_thread():
-            path = select_and_fit(model, X, y, sample_weight, groups, **search)
-        coefs = np.array([model._model.with_weights(own).coef for own in path.models])
-        coefs[path.best] = model.coef_
+            path, coefs = select_and_fit(model, X, y, sample_weight, metadata, **search)
         self._model, self.alpha_ = model._model, float(path.alphas[path.best])
         self.alphas_, self.cv_scores_, self.coef_path_ = path.alphas, path.scores, coefs
         return self
+
+    def get_metadata_routing(self) -> MetadataRouter:
+        """Return how metadata is routed: from `fit` to the splitter, as in ``LassoCV``."""
+        router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
+        if not hasattr(self.cv, "split"):
+            return router
+        to_split = MethodMapping().add(caller="fit", callee="split")
+        return router.add(splitter=self.cv, method_mapping=to_split)
+
+    def _split_metadata(self, weights: Any, groups: Any, others: dict[str, Any]) -> dict[str, Any]:
+        if not get_config()["enable_metadata_routing"]:
+            if others:
+                raise ValueError(
+                    f"fit got {', '.join(others)}, which needs metadata routing. Turn that on "
+                    "with sklearn.set_config(enable_metadata_routing=True)."
+                )
+            return {"groups": groups}
+        given = others if groups is None else others | {"groups": groups}
+        if get_routing_for_object(self.cv).consumes("split", ["sample_weight"]):
+            given = given | {"sample_weight": weights}
+        routed: Any = process_routing(self, "fit", **given)
+        return dict(routed.splitter.split) if hasattr(self.cv, "split") else {}
 
     def _checked_parameters(self, X: Any) -> dict[str, Any]:
         owner, parameters = type(self).__name__, self.get_params(deep=False)
@@ -107,7 +140,8 @@ class SGDRegressorCV(_CrossValidated, SGDRegressor):
     Attributes
     ----------
     alpha_ : float
-        Of several with the same mean score, the largest.
+        Of several with the same mean score, the largest. Held-out rows whose margin lies
+        far outside those of the fold's training rows have no say in this choice.
     alphas_ : ndarray of shape (n_alphas,)
         From the largest to the smallest.
     cv_scores_ : ndarray of shape (n_alphas, n_folds)
@@ -139,7 +173,7 @@ class SGDRegressorCV(_CrossValidated, SGDRegressor):
         penalty_factor: Any = None,
         positive: Any = False,
         interactions: Any = None,
-        epsilon: float = 0.1,
+        epsilon: float | str = "auto",
         quantile: float = 0.5,
         power: float = 1.5,
         max_iter: int = 1000,
@@ -183,7 +217,7 @@ class SGDClassifierCV(_CrossValidated, SGDClassifier):
         positive: Any = False,
         interactions: Any = None,
         class_weight: dict[Any, float] | str | None = None,
-        epsilon: float = 0.1,
+        epsilon: float | str = "auto",
         max_iter: int = 1000,
         tol: float | None = 1e-4,
         n_jobs: int | None = None,

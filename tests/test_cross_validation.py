@@ -13,9 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import log_softmax
+from sklearn import config_context
 from sklearn.base import is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LassoCV, Ridge
+from sklearn.metrics import max_error
 from sklearn.model_selection import (
     GridSearchCV,
     GroupKFold,
@@ -24,6 +26,7 @@ from sklearn.model_selection import (
     ShuffleSplit,
     TimeSeriesSplit,
 )
+from sklearn.pipeline import make_pipeline
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.estimator_checks import parametrize_with_checks
 from support import one_hot_table, parameters_of, plain_table, raw_table
@@ -68,9 +71,7 @@ def assert_equals_plain_fits(X, y, loss, cv=None, weights=None, rtol=2e-4, **par
         plain.fit(X, y, sample_weight=weights)
         margins = X @ search.coef_path_[k].T, X @ plain.coef_.T
         assert_allclose(*margins, atol=10 * rtol * (np.abs(margins[1]).max() + 0.1))
-    best = search.cv_scores_.mean(axis=1).argmax()
-    assert search.alpha_ == search.alphas_[best]
-    assert_array_equal(search.coef_, search.coef_path_[best])
+    assert_array_equal(search.coef_, search.coef_path_[search.alphas_ == search.alpha_][0])
 
 
 @parametrize_with_checks([SGDRegressorCV(alphas=3, cv=2), SGDClassifierCV(alphas=2, cv=2)])
@@ -193,6 +194,51 @@ def test_class_that_a_fold_never_trains_on(loss):
     model = SGDClassifierCV(loss, alphas=4, cv=KFold(3)).fit(X, labels)
     assert np.isfinite(model.cv_scores_).all()
     assert model.alpha_ < model.alphas_[0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"penalty": "l1"}, {"scoring": "r2"}, {"loss": "poisson"}, {"cv": LeaveOneOut()}],
+    ids=str,
+)
+def test_far_out_rows_do_not_choose_a_model_that_explains_nothing(options):
+    generator = np.random.default_rng(0)
+    clean = generator.normal(size=(120, 6))
+    y = 12 + clean @ [2, 2, 1, 0.2, 0.2, 0.2] + 0.3 * generator.normal(size=120)
+    dirty = clean.copy()
+    dirty[[5, 6, 60, 110], [3, 3, 4, 5]] = 99_999
+    assert SGDRegressorCV(alphas=8, **options).fit(dirty, y).score(clean, y) > 0.9
+
+
+def test_scorer_of_probabilities_on_folds_that_lack_a_class():
+    labels, cv = np.append(LABELS[:-1], 3), KFold(3)
+    model = SGDClassifierCV("multinomial", alphas=3, cv=cv, scoring="neg_log_loss").fit(X, labels)
+    by_loss = SGDClassifierCV("multinomial", alphas=3, cv=cv).fit(X, labels)
+    assert_allclose(model.cv_scores_[:, :2], by_loss.cv_scores_[:, :2], rtol=1e-3)
+
+
+@pytest.mark.parametrize("scoring", ["neg_max_error", lambda m, X, y: -max_error(y, m.predict(X))])
+def test_scorer_that_takes_no_weights_sees_the_rows_that_have_some(scoring):
+    training, held_out = np.arange(100), np.arange(100, 150)
+    model = SGDRegressorCV(alphas=[0.1], cv=[(training, held_out)], scoring=scoring)
+    plain = SGDRegressor(alpha=0.1, standardize=True)
+    plain.fit(X[:100], y[:100], sample_weight=WEIGHTS[:100])
+    errors = np.abs(plain.predict(X) - y)[100:][WEIGHTS[100:] > 0]
+    assert -model.fit(X, y, WEIGHTS).cv_scores_.item() == pytest.approx(errors.max())
+
+
+def test_metadata_routing():
+    groups, model = np.arange(150) % 7, SGDRegressorCV(alphas=2, cv=GroupKFold(3), scoring="r2")
+    expected = model.fit(X, y, WEIGHTS, groups).cv_scores_
+    with pytest.raises(ValueError, match="metadata routing"):
+        model.fit(X, y, families=groups)
+    with config_context(enable_metadata_routing=True):
+        pipeline = make_pipeline(model.set_fit_request(sample_weight=True))
+        pipeline.fit(X, y, groups=groups, sample_weight=WEIGHTS)
+        assert_array_equal(model.cv_scores_, expected)
+        model.cv.set_split_request(groups="families")
+        assert_array_equal(model.fit(X, y, WEIGHTS, families=groups).cv_scores_, expected)
+        assert SGDRegressorCV(alphas=2).fit(X, y, WEIGHTS).cv_scores_.shape == (2, 5)
 
 
 def test_folds_without_weight_do_not_count():

@@ -1,15 +1,17 @@
 """Choosing ``alpha`` by cross-validation, on behalf of an estimator."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
 from functools import partial
+from inspect import signature
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
+from sklearn import config_context
 from sklearn.base import is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import check_scoring
@@ -50,14 +52,17 @@ def select_and_fit(
     X: Any,
     y: Any,
     sample_weight: Any,
-    groups: Any,
+    split_metadata: dict[str, Any],
     *,
     alphas: int | Array,
     cv: Any,
     scoring: Any,
     verbose: int,
-) -> ScoredPath:
-    """Score a path, and fit ``model``, a plain estimator whose alpha is one, at the best."""
+) -> tuple[ScoredPath, Array]:
+    """Score a path, and fit ``model``, a plain estimator whose alpha is one, at the best.
+
+    Returns the path, and the coefficients that all rows give at each alpha.
+    """
     settings = Settings.for_fit(model)
     reader = model._reader(settings.n_threads)
     source = reader.source(X, y, sample_weight, in_place=True)
@@ -69,14 +74,12 @@ def select_and_fit(
     encoded = source.transformed(targets.encode, problem.loss)
     dataset = Dataset(encoded, targets.n_outputs, problem.fit_intercept)
 
-    splitter = check_cv(cv, block.y, classifier=is_classifier(model))
-    splits = list(splitter.split(X, block.y, groups))
+    splitter = check_cv(cv, block.y, classifier=is_classifier(model) and block.y.ndim == 1)
+    splits = list(splitter.split(X, block.y, **split_metadata))
     if not splits:
         raise ValueError("cv gave no splits. If it is a generator that was used up, pass a list.")
     folds = partial(_folds, model, block, dataset, problem.loss, splits)
-    score: Callable[[Fold, Array], Array] = partial(_minus_loss, problem.loss)
-    if scoring is not None:
-        score = partial(_by_scorer, check_scoring(model, scoring), model, X, block)
+    score = None if scoring is None else _Scorer(check_scoring(model, scoring), model, X, block)
     count = alphas if isinstance(alphas, int) else len(alphas)
     with tqdm(total=count * (len(splits) + 1), unit="fit", disable=not verbose) as bar:
         search = Search(dataset, problem_of, options, model.max_iter, folds, score, bar)
@@ -85,11 +88,15 @@ def select_and_fit(
 
     penalty = problem.penalty.times(float(path.alphas[path.best]))
     best = replace(settings, problem=problem._replace(penalty=penalty))
-    start = path.models[path.best]
+    start = dataset.to_caller([path.models[path.best]])
     model._fit(
         source, targets, reader.encoding, best, {"X": X, "y": y}, start[:, :-1], start[:, -1]
     )
-    return path
+    # Zeros that are never written take no memory.
+    coefs = np.zeros((*path.models.shape[:2], dataset.n_features))
+    coefs[..., dataset.kept(np.arange(dataset.n_features))] = path.models[..., :-1] + 0.0
+    coefs[path.best] = model.coef_
+    return path, coefs.reshape(len(coefs), *model.coef_.shape)
 
 
 def _folds(
@@ -109,24 +116,51 @@ def _folds(
                 f"The training rows of fold {k} have no weight. Choose other folds, "
                 "for example with cv=KFold(shuffle=True)."
             )
-        yield Fold(dataset.reweighted(counts * weights), numbers[held_out], weights)
+        held_out = numbers[held_out]
+        yield Fold(dataset.reweighted(counts * weights), held_out[given[held_out] > 0], weights)
 
 
-def _minus_loss(loss: Loss, fold: Fold, models: Array) -> Array:
-    return -fold.held_out_losses(loss, models)
+class _Scorer:
+    """A scikit-learn scorer, which gets held-out rows as the caller holds them."""
 
+    def __init__(self, scorer: Any, model: Any, X: Any, block: Block) -> None:
+        self._scorer, self._model, self._block = scorer, model, block
+        self._X = block.X if sp.issparse(X) else indexable(X)[0]
+        # Whatever `make_scorer` makes has the parameter, even if its metric has not.
+        metric = getattr(scorer, "_score_func", scorer)
+        self._takes_weights = "sample_weight" in signature(metric).parameters
 
-def _by_scorer(scorer: Any, model: Any, X: Any, block: Block, fold: Fold, models: Array) -> Array:
-    """The scorer gets the rows as the caller holds them, and the sample weights if any."""
-    rows, candidate, scores = fold.held_out, copy(model), np.full(len(models), np.nan)
-    weights = {"sample_weight": block.weights[rows]} if len(block.weights) else {}
-    if not len(rows) or (weights and not weights["sample_weight"].any()):
+    def __call__(self, fold: Fold, models: Array) -> Array:
+        rows, block = fold.held_out, self._block
+        if not len(rows):
+            return np.full(len(models), np.nan)
+        weights = block.weights[rows] if len(block.weights) else None
+        try:
+            return self._scores(fold, models, rows, weights)
+        except ValueError:
+            if not len(stand_ins := self._rows_of_absent_classes(rows)):
+                raise
+        # A metric of probabilities wants to see every class. Rows without weight can show them.
+        if not self._takes_weights:
+            return np.full(len(models), np.nan)
+        weights = np.append(np.ones(len(rows)) if weights is None else weights, 0.0 * stand_ins)
+        return self._scores(fold, models, np.append(rows, stand_ins), weights)
+
+    def _rows_of_absent_classes(self, rows: Array) -> Array:
+        if not is_classifier(self._model) or self._block.y.ndim > 1:
+            return rows[:0]
+        classes, firsts = np.unique(self._block.y, return_index=True)
+        return firsts[~np.isin(classes, self._block.y[rows])]
+
+    def _scores(self, fold: Fold, models: Array, rows: Array, weights: Array | None) -> Array:
+        X, y = _safe_indexing(self._X, rows), self._block.y[rows]
+        metadata = {"sample_weight": weights} if weights is not None and self._takes_weights else {}
+        candidate, scores = copy(self._model), np.empty(len(models))
+        with config_context(enable_metadata_routing=False):  # The weights need no request.
+            for k, own in enumerate(models):
+                candidate._model = self._model._model.with_weights(fold.training.to_caller([own]))
+                scores[k] = self._scorer(candidate, X, y, **metadata)
         return scores
-    X = _safe_indexing(block.X if sp.issparse(X) else indexable(X)[0], rows)
-    for k, own in enumerate(models):
-        candidate._model = model._model.with_weights(fold.training.to_caller([own]))
-        scores[k] = scorer(candidate, X, block.y[rows], **weights)
-    return scores
 
 
 def _check(path: ScoredPath, tol: float | None) -> None:

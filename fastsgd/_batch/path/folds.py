@@ -1,49 +1,72 @@
 """Folds as weights on the rows of one table, so that they copy nothing and can share passes."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastsgd._design.dataset import Dataset
-from fastsgd._design.design import RowSet
+from fastsgd._design.design import Design, RowSet, SparseDesign
 from fastsgd._design.table import Table
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.datafit import Datafit, Envelope, Multinomial
 from fastsgd._objective.passes import Answer, Job, Request, Result, Task
 from fastsgd.losses import Loss
 
-_SLICE_MARGINS = 1 << 17  # of all models together; they stay in L2.
+_SLICE_MARGINS = 1 << 17  # They stay in L2.
+_LEAST_SLICE_ROWS = 1024  # Enough for a product to outweigh the Python around it.
+_GATHERED_SHARE = 1 / 8  # Fewer columns are quicker to pick out than to multiply by zeros.
+# A held-out margin is far out if it is this many times as far from the middle of the training
+# rows' margins as any of them. For normal data that is about six standard deviations.
+_FAR_OUT = 2.0
+_SCREENED_SHARE = 8  # One training row in so many shows, as a rule, that no margin is far out.
+
+
+class Fence(NamedTuple):
+    """The least and the greatest margin that is not far out, for each model and output."""
+
+    low: Array
+    high: Array
+
+    def excludes(self, margins: Array) -> Array:
+        """Return, for each model and row, whether some output's margin is far out."""
+        return np.any((margins < self.low[..., None]) | (margins > self.high[..., None]), axis=1)
 
 
 @dataclass(frozen=True)
 class Fold:
     training: Dataset  # Rows outside the training set have no weight in it.
-    held_out: Array  # row numbers
-    weights: Array  # of all rows, whichever side they are on
+    held_out: Array  # The numbers of the held-out rows that have a sample weight.
+    weights: Array  # The weights of all rows, whichever side they are on.
 
-    def held_out_losses(self, loss: Loss, models: Array) -> Array:
-        """Return the mean loss of each model, summed over outputs. Without weight it is NaN."""
-        rows = self.held_out[self.weights[self.held_out] > 0]
-        if not len(rows):
-            return np.full(len(models), np.nan)
+    def without(self, rows: Array) -> "Fold":
+        return replace(self, held_out=self.held_out[~np.isin(self.held_out, rows)])
+
+    def held_out_losses(self, loss: Loss, models: Array) -> tuple[Array, list[Array]]:
+        """Return each model's mean loss, summed over outputs, and its far-out held-out rows.
+
+        Without held-out weight the loss is NaN.
+        """
+        weighted = self.held_out[self.weights[self.held_out] > 0]
+        if not len(weighted):
+            return np.full(len(models), np.nan), [weighted] * len(models)
         table = replace(self.training.table, weights=self.weights)
-        datafits = datafits_of(loss, models.shape[1], self.weights[rows].sum())
-        vectors = models.reshape(-1, models.shape[-1])
-        multiply = table.design.multiplier(vectors)
+        weight_scale = 1 / self.weights[weighted].sum()
+        training = np.flatnonzero(self.training.table.weights)
+        fence = _fence(table, models, training[::_SCREENED_SHARE].copy())
 
-        def losses(rows: Array) -> Array:
-            margins = multiply(rows).reshape(len(models), len(datafits), -1, len(rows))
-            return np.array(
-                [
-                    sum(part.terms(table, rows, own[part.output]).totals[0] for part in datafits)
-                    for own in margins
-                ]
-            )
+        def measure(rows: Array, margins: Array) -> tuple[list[float], Array]:
+            losses = _summed_losses(loss, table, rows, margins, weight_scale)
+            return losses, rows[fence.excludes(margins).any(axis=0)]
 
-        most_rows = max(_SLICE_MARGINS // len(vectors), 1024)
-        total = table.total(lambda slices: sum(map(losses, slices)), rows, most_rows, len(vectors))
-        return np.where(np.isnan(total), np.inf, total)
+        losses, suspects = zip(*_over_margins(table, models, weighted, measure), strict=True)
+        total, rows = np.sum(losses, axis=0), np.concatenate(suspects)
+        is_far = np.zeros((len(models), 0), bool)
+        if len(rows):
+            fence = _fence(table, models, training)
+            is_far = np.hstack(_over_margins(table, models, rows, lambda _, z: fence.excludes(z)))
+        return np.where(np.isnan(total), np.inf, total), [rows[own] for own in is_far]
 
     def own(self, task: Task[Result]) -> Task[Result]:
         """Run a task so that a pass which other folds share answers it by this fold's weights."""
@@ -58,6 +81,47 @@ class Fold:
             elif request is not None:
                 request = _Reweighted(request, weights)
             answer = yield request
+
+
+def _over_margins(
+    table: Table, models: Array, rows: Array, function: Callable[[Array, Array], Any]
+) -> list[Any]:
+    """Return ``function(rows, margins)`` for slices. Margins are models x outputs x rows."""
+    vectors = models.reshape(-1, models.shape[-1])
+    multiply = multiplier(table.design, vectors)
+
+    def read(slices: Iterator[Array]) -> list[Any]:
+        return [function(part, multiply(part).reshape(*models.shape[:2], -1)) for part in slices]
+
+    most_rows = max(_SLICE_MARGINS // len(vectors), _LEAST_SLICE_ROWS)
+    return table.total(read, rows, most_rows, len(vectors))
+
+
+def multiplier(design: Design, vectors: Array) -> Callable[[Array], Array]:
+    """`Design.multiplier`, which skips the dense columns that a lasso leaves out."""
+    used = np.flatnonzero(vectors.any(axis=0))
+    if isinstance(design, SparseDesign) or len(used) > _GATHERED_SHARE * design.width:
+        return design.multiplier(vectors)
+    return lambda rows: vectors[:, used] @ design.take(rows, used).T
+
+
+def _fence(table: Table, models: Array, rows: Array) -> Fence:
+    extremes = _over_margins(table, models, rows, lambda _, z: (z.min(axis=2), z.max(axis=2)))
+    low, high = np.min(extremes, axis=(0, 1)), np.max(extremes, axis=(0, 1))
+    beyond = (_FAR_OUT - 1) * (high - low) / 2
+    return Fence(low - beyond, high + beyond)
+
+
+def _summed_losses(
+    loss: Loss, table: Table, rows: Array, margins: Array, weight_scale: float
+) -> list[float]:
+    n_outputs = margins.shape[1]
+    if loss.is_multiclass and n_outputs > 1:
+        coupled = Multinomial(loss, 0, weight_scale)
+        return [coupled.terms(table, rows, own).totals[0] for own in margins]
+    y = np.concatenate([table.targets(output, rows) for output in range(n_outputs)])
+    datafit, weights = Envelope(loss, 0, weight_scale), np.tile(table.weights[rows], n_outputs)
+    return [datafit.terms_of(y, weights, own.ravel()).totals[0] for own in margins]
 
 
 def datafits_of(loss: Loss, n_outputs: int, weight: float) -> list[Datafit]:

@@ -20,22 +20,24 @@ from fastsgd._objective.penalty import Problem
 Path: TypeAlias = IterativePath | QuadraticPath
 
 _FOLDS_AT_ONCE = 11  # Ten and the whole table. More would cost memory, and save little.
-_SCORED_ENTRIES = 1 << 20  # Models of this many coefficients in all share one read of a fold.
-_CRUSHING = 1e3  # times the first alpha leaves only the unpenalised columns.
+# Models share one read of a fold until they have so many coefficients, or outputs, in all.
+_SCORED_ENTRIES, _SCORED_OUTPUTS = 1 << 20, 256
+_CRUSHING = 1e3  # The first alpha times this leaves only the unpenalised columns.
 # A grid whose last step still gains this share of the score is stretched, so far and so often.
 _WORTHWHILE_GAIN, _STRETCH, _MOST_STRETCHES = 1e-4, 1e-3, 2
 
 
 class ScoredPath(NamedTuple):
-    alphas: Array  # falling
-    scores: Array  # alphas x folds
-    models: Array  # of the whole table, in the caller's units
+    alphas: Array  # From the largest down.
+    scores: Array  # Alphas x folds.
+    trimmed_scores: Array  # The same without far-out rows. These choose the alpha.
+    models: Array  # Those of the whole table, in the solver's coordinates.
     converged: bool
 
     @property
     def mean_scores(self) -> Array:
         """Over the folds that could be scored at all. An alpha that fails on one is the worst."""
-        means = self.scores[:, ~np.isnan(self.scores).all(axis=0)].mean(axis=1)
+        means = self.trimmed_scores[:, ~np.isnan(self.scores).all(axis=0)].mean(axis=1)
         return np.where(np.isnan(means), -np.inf, means)
 
     @property
@@ -51,15 +53,15 @@ class ScoredPath(NamedTuple):
 
 @dataclass(frozen=True)
 class Search:
-    """``score`` rates several models on a fold."""
+    """``scorer`` rates several models on a fold. None stands for minus their held-out loss."""
 
     dataset: Dataset
     problem_of: ProblemOf
     options: AutomaticOptions
     max_epochs: int
     folds: Callable[[slice], Iterator[Fold]]
-    score: Callable[[Fold, Array], Array]
-    progress: Any  # a tqdm bar, which counts fits
+    scorer: Callable[[Fold, Array], Array] | None
+    progress: Any  # A tqdm bar, which counts fits.
 
     @cached_property
     def problem(self) -> Problem:
@@ -109,17 +111,38 @@ class Search:
     def _scored(self, alphas: Array) -> ScoredPath:
         dataset, converged = self.dataset, True
         models, scores = [], []
-        n_scored = _SCORED_ENTRIES // (dataset.n_outputs * dataset.width) + 1
+        n_scored = min(_SCORED_ENTRIES // dataset.width, _SCORED_OUTPUTS) // dataset.n_outputs + 1
         for folds, path in self._groups():
-            steps, rows = self._counted(path.models(alphas)), []
+            steps, parts = self._counted(path.models(alphas)), []
             while stretch := list(islice(steps, n_scored)):
                 by_fold = list(zip(folds, np.stack(stretch, axis=1), strict=True))
                 if folds[0].training is dataset:
-                    models += [dataset.to_caller([model]) for model in by_fold.pop(0)[1]]
-                rows.append([self.score(fold, own) for fold, own in by_fold])
-            scores.append(np.hstack(rows))
+                    models.append(by_fold.pop(0)[1].copy())
+                parts.append([self._scores(fold, own) for fold, own in by_fold])
+            scores.append(np.concatenate(parts, axis=-1))
             converged &= path.converged
-        return ScoredPath(alphas, np.vstack(scores).T, np.array(models), converged)
+        plain, trimmed = np.concatenate(scores).transpose(1, 2, 0)
+        # Where all of a fold's rows are far out, it has no say among the alphas.
+        trimmed = np.where(np.isnan(trimmed) & ~np.isnan(plain), plain[0], trimmed)
+        return ScoredPath(alphas, plain, trimmed, np.concatenate(models), converged)
+
+    def _scores(self, fold: Fold, models: Array) -> Array:
+        """Return the scores on all held-out rows, and those without each model's far-out ones.
+
+        One such row can outweigh all others, and would favour a model that ignores its column.
+        The final model trains on it, so its error here says nothing of that model.
+        """
+        losses, far_out = fold.held_out_losses(self.problem.loss, models)
+        scores = np.tile(self.scorer(fold, models) if self.scorer else -losses, (2, 1))
+        for k, rows in enumerate(far_out):
+            if len(rows):
+                rest, model = fold.without(rows), models[k, None]
+                scores[1, k, None] = (
+                    self.scorer(rest, model)
+                    if self.scorer
+                    else -rest.held_out_losses(self.problem.loss, model)[0]
+                )
+        return scores
 
     def _counted(self, steps: Iterator[Array]) -> Iterator[Array]:
         for models in steps:
