@@ -30,6 +30,9 @@ _SIZE_ROWS = 512  # Enough to tell the sizes of dense columns to a tenth.
 # Centring copies a sparse matrix, so it waits for an offset that would cost over two digits.
 _OFFSET_IN_SPREADS = 16
 _SUMMING_ERROR = 1e-12  # A variance below this share of the mean square is rounding.
+# A spread below this power of the machine epsilon, times a column's size, is the rounding of
+# whatever made the column: 90 units in the last place of a float64, and 7 of a float32.
+_ROUNDING_POWER = 7 / 8
 _ENTRIES_PER_COLUMN = 64  # With more, looking for empty columns costs more than carrying them.
 
 
@@ -42,7 +45,8 @@ class _Statistics:
     targets: TargetSummary
     sparse: bool
     median: Array  # of each column, or zero if it is sparse
-    has_offset: Array
+    relative_range: Array  # over the median; infinite if that is zero
+    rounding: float
     occupied: Array
     names: Any
 
@@ -54,7 +58,8 @@ class _Statistics:
         if is_wide:
             occupied[block.X.indices] = True
         n_entries, targets = n_rows * entries_per_row(block.X), TargetSummary.of(block, n_outputs)
-        return cls(n_rows, n_entries, targets, sparse, *_centres(block), occupied, block.names)
+        columns = *_centres(block), float(np.finfo(block.X.dtype).eps) ** _ROUNDING_POWER, occupied
+        return cls(n_rows, n_entries, targets, sparse, *columns, block.names)
 
     def __add__(self, other: Self) -> "_Statistics":
         weighted = [part for part in (self, other) if part.targets.weight] or [self]
@@ -64,17 +69,18 @@ class _Statistics:
             self.targets + other.targets,
             self.sparse or other.sparse,
             weighted[0].median,
-            weighted[0].has_offset & weighted[-1].has_offset,
+            np.maximum(weighted[0].relative_range, weighted[-1].relative_range),
+            max(self.rounding, other.rounding),
             self.occupied | other.occupied,
             self.names,
         )
 
 
 def _centres(block: Block) -> tuple[Array, Array]:
-    """Return the median of each column over a few rows, and whether it dwarfs their spread."""
-    median, has_offset = np.zeros(block.X.shape[1]), np.zeros(block.X.shape[1], bool)
+    """Return the median of each column over a few rows, and their range over that median."""
+    median, relative_range = np.zeros(block.X.shape[1]), np.full(block.X.shape[1], np.inf)
     if block.is_weightless:
-        return median, has_offset
+        return median, relative_range
     rows = np.flatnonzero(block.weights) if len(block.weights) else range(len(block.y))
     few = block.X[np.asarray(rows[:: -(-len(rows) // _CENTRE_ROWS)])]
     columns: Any = slice(None)
@@ -84,8 +90,9 @@ def _centres(block: Block) -> tuple[Array, Array]:
         few = few[:, columns].toarray()
     few.sort(axis=0)
     median[columns] = middle = few[len(few) // 2]
-    has_offset[columns] = np.abs(middle) > _OFFSET_IN_SPREADS / 2 * (few[-1] - few[0])
-    return median, has_offset
+    with np.errstate(all="ignore"):
+        relative_range[columns] = np.where(middle, (few[-1] - few[0]) / np.abs(middle), np.inf)
+    return median, relative_range
 
 
 class Dataset:
@@ -108,7 +115,11 @@ class Dataset:
         n_occupied = np.count_nonzero(statistics.occupied)
         compact = 0 < n_occupied < self.n_features / 2
         self.columns = np.flatnonzero(statistics.occupied) if compact else None
-        offsets = np.where(statistics.has_offset | (not self.sparse), statistics.median, 0.0)
+        has_offset = statistics.relative_range < 2 / _OFFSET_IN_SPREADS
+        self.origin = offsets = np.where(has_offset | (not self.sparse), statistics.median, 0.0)
+        self.rounding = statistics.rounding
+        # Only a pass can tell for sure. A sample's range is well within ten standard deviations.
+        self.may_have_constants = bool(np.any(statistics.relative_range < 10 * self.rounding))
         self._offsets, self._whole_centre = self.kept(offsets), offsets * fit_intercept
         self.centre = self.kept(self._whole_centre)
         self.width = len(self.centre) + 1
@@ -151,7 +162,12 @@ class Dataset:
     def moments_from(self, sums: Array) -> tuple[Array, Array]:
         """Return means and variances, given weighted sums of the columns and of their squares."""
         mean, square = sums[:, :-1] / self.targets.weight
-        return mean, np.where(square - mean**2 < _SUMMING_ERROR * square, 0.0, square - mean**2)
+        return mean, self.variances_from(mean, square, self._offsets)
+
+    def variances_from(self, mean: Array, square: Array, origin: Array) -> Array:
+        """Return variances from moments about an origin: zero if constant but for rounding."""
+        variance, noise = square - mean**2, _SUMMING_ERROR * square + (self.rounding * origin) ** 2
+        return np.where(variance < noise, 0.0, variance)
 
     def column_means(self) -> Array:
         return self._column_averages(n_linear=1)

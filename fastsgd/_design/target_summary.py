@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from scipy.linalg import norm
 
 from fastsgd._design.blocks import Block
 from fastsgd._jit.compilation import Array
@@ -20,6 +21,13 @@ class TargetSummary:
     largest: Array
     sample: Array
     sample_weights: Array
+    weights_norm: float = 0.0
+    weights_are_counts: bool = True
+
+    @property
+    def effective_rows(self) -> float:
+        """Whole weights count as repeated rows. Others have no unit (Kish, 1965)."""
+        return self.weight if self.weights_are_counts else (self.weight / self.weights_norm) ** 2
 
     @classmethod
     def of(cls, block: Block, n_outputs: int) -> Self:
@@ -36,7 +44,10 @@ class TargetSummary:
             mean = y.mean(axis=0) if weights is None else (weights / weight) @ y
             # Clipping makes the mean of a constant target exact.
             mean, largest = np.minimum(np.maximum(mean, low), high), np.maximum(-low, high)
-        return cls(weight, mean, largest, *_thinned(y, weights))
+        if weights is None:
+            return cls(weight, mean, largest, *_thinned(y, None), weight**0.5)
+        are_counts = np.array_equal(weights, np.rint(weights))
+        return cls(weight, mean, largest, *_thinned(y, weights), norm(weights), are_counts)
 
     def __add__(self, other: Self) -> "TargetSummary":
         weight = self.weight + other.weight
@@ -46,6 +57,8 @@ class TargetSummary:
             self.mean + (other.mean - self.mean) * (other.weight / (weight or 1)),
             np.maximum(self.largest, other.largest),
             *_thinned(sample, np.concatenate([self.sample_weights, other.sample_weights])),
+            float(np.hypot(self.weights_norm, other.weights_norm)),
+            self.weights_are_counts and other.weights_are_counts,
         )
 
 
