@@ -221,7 +221,7 @@ class _BuiltIn(Loss):
         if self.constant_hessian:
             return _SQUARED
         address = _built_in_address(self.value.formula)
-        return CompiledLoss(address, self.value.parameter, self.is_piecewise)
+        return CompiledLoss(address, self.value.parameter, self.is_piecewise, self.is_multiclass)
 
     @property
     def constant_hessian(self) -> bool:
@@ -285,7 +285,7 @@ def get_loss(
 ) -> Loss:
     """Return a built-in loss by name. With ``r = z - y`` and ``m = exp(z)``:
 
-    ===========================  ====================================================
+    ===========================  ==========================================================
     squared_error                ``r^2 / 2``
     huber                        ``r^2 / 2`` up to ``|r| = epsilon``, linear beyond
     epsilon_insensitive          ``max(0, |r| - epsilon)``
@@ -300,7 +300,8 @@ def get_loss(
     squared_hinge                ``max(0, 1 - y * z)^2``
     modified_huber               squared hinge down to ``y * z = -1``, linear below
     log_loss                     ``log(1 + exp(-y * z))``
-    ===========================  ====================================================
+    multinomial                  ``log(sum(exp(z))) - z[y]``, with a ``z`` for each class
+    ===========================  ==========================================================
 
     Parameters
     ----------
@@ -319,8 +320,11 @@ def get_loss(
     """
     if isinstance(loss, Loss):
         return loss
+    if loss == "multinomial":
+        return MULTINOMIAL
     if loss not in _BUILT_IN:
-        raise ValueError(f"Unknown loss {loss!r}. Use a Loss or one of {list(_BUILT_IN)}.")
+        names = [*_BUILT_IN, "multinomial"]
+        raise ValueError(f"Unknown loss {loss!r}. Use a Loss or one of {names}.")
     if not (0 <= epsilon < math.inf and 0 < quantile < 1 and 1 <= power < math.inf):
         raise ValueError(
             "A loss needs epsilon >= 0, 0 < quantile < 1 and power >= 1; "

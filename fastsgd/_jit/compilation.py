@@ -8,11 +8,9 @@ import types
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from numbers import Real
 from typing import Annotated, Any, TypeAlias
 
 import numba
-import numpy as np
 from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.errors import NumbaError
@@ -112,10 +110,14 @@ class Kernel:
 
     def compile_for(self, *arguments: Any) -> Any:
         """Return the machine code for arguments of these types. It casts any other numbers."""
+        return self.variant(tuple(map(numba.typeof, arguments)))
+
+    def variant(self, kinds: tuple[Any, ...]) -> Any:
+        """As `compile_for`, given Numba's types. Compiled code can call the result too."""
         parameters = inspect.signature(self.function).parameters.values()
         signature = tuple(
-            _numba_type(argument, parameter.annotation)
-            for argument, parameter in zip(arguments, parameters, strict=True)
+            _declared_type(kind, parameter.annotation)
+            for kind, parameter in zip(kinds, parameters, strict=True)
         )
         if signature not in self._variants:
             flags = {"nogil": True, "_nrt": False}
@@ -127,23 +129,25 @@ class Kernel:
         """Tell the dispatcher where arguments of exactly these types go."""
         exact = tuple(map(numba.typeof, arguments))
         if exact not in self._routes:
-            (compiled,) = self.compile_for(*arguments).overloads.values()
+            (compiled,) = self.variant(exact).overloads.values()
             self._dispatcher._insert([kind._code for kind in exact], compiled.entry_point, False)
             self._routes[exact] = compiled.entry_point
         return self._routes[exact]
 
 
-def _numba_type(argument: Any, annotation: Any) -> Any:
-    if isinstance(argument, np.ndarray):
-        if not argument.flags.c_contiguous:
+def _declared_type(kind: Any, annotation: Any) -> Any:
+    if isinstance(kind, numba.types.Array):
+        if kind.layout != "C":
             raise TypeError("A kernel takes C-contiguous arrays only.")
-        element, writable = numba.from_dtype(argument.dtype), annotation in (Output, Output | None)
-        return numba.types.Array(element, argument.ndim, "C", readonly=not writable)
-    if type(argument) is tuple:
-        return numba.types.Tuple([_numba_type(part, annotation) for part in argument])
-    if annotation is float and isinstance(argument, Real):
+        writable = annotation in (Output, Output | None)
+        if writable and not kind.mutable:
+            raise TypeError("A kernel cannot write to a read-only array.")
+        return numba.types.Array(kind.dtype, kind.ndim, "C", readonly=not writable)
+    if isinstance(kind, numba.types.BaseAnonymousTuple):
+        return numba.types.Tuple([_declared_type(part, annotation) for part in kind])
+    if annotation is float and isinstance(kind, numba.types.Number | numba.types.Boolean):
         return numba.float64
-    return numba.typeof(argument)
+    return numba.types.unliteral(kind)
 
 
 def by_class(implementations: dict[type, Callable[..., Any]]) -> Any:

@@ -22,6 +22,7 @@ class CompiledLoss(NamedTuple):
     address: int
     parameter: float
     smooths_itself: bool
+    is_multiclass: bool = False  # With several outputs, the kernels then use the softmax.
 
 
 @intrinsic

@@ -33,20 +33,17 @@ _SHORT_ROW = 3 * WIDTH  # entries
 _ONE, _TWO = np.uint64(1), np.uint64(2)  # Unsigned plus signed would be signed.
 
 
-def by_first_argument(for_array: Callable[..., Any], other: Callable[..., Any]) -> Any:
-    """Return an operation that compiles as one or the other, by the type of its first argument."""
+def by_layout(dense: Callable[..., Any], sparse: Callable[..., Any]) -> Any:
+    """Return an operation that compiles as one or the other, by the X that it gets first."""
 
     def operation(*arguments: Any) -> Any:
         raise NotImplementedError("Row operations run in compiled code only.")
 
     def select(*arguments: Any) -> Any:
-        return for_array if isinstance(arguments[0], types.Array) else other
+        return dense if isinstance(arguments[0], types.Array) else sparse
 
     overload(operation, jit_options=HELPER_FLAGS, strict=False)(select)
     return operation
-
-
-by_layout = by_first_argument  # with X first: dense, then CSR
 
 
 @helper

@@ -60,7 +60,8 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 def _frozen(value: Any, names: list[str], parents: tuple[ModuleType, ...] = ()) -> Any:
     """Return a hashable stand-in that changes when ``value`` does."""
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.ndarray | np.generic | float):  # NaN would not equal its own copy.
+        value = np.asarray(value)
         return value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
     if isinstance(value, tuple):
         return type(value), *(_frozen(part, names, parents) for part in value)

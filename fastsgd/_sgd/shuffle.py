@@ -43,21 +43,15 @@ class Shuffle:
         self._windows = np.ascontiguousarray(generator.permuted(strata.T, axis=1))
         self._singles = generator.permutation(cuts * self._run + np.arange(n_singles))
 
-    def rows(self, start: int, stop: int, interleaved: bool = True) -> Array:
-        """Return the rows at positions ``start`` to ``stop`` of the order.
-
-        Batches of many windows need no interleaving, and whole runs of CSR rows read faster.
-        """
+    def rows(self, start: int, stop: int) -> Array:
+        """Return the rows at positions ``start`` to ``stop`` of the order."""
         size = _STRATA * self._run
         end = len(self._windows) * size
         if start >= end:
             return self._singles[start - end : stop - end]
         windows = self._windows[start // size : -(-stop // size)]
-        if interleaved:
-            rows = np.empty((len(windows), self._run, _STRATA), np.int64)
-            _interleave(windows, rows)
-        else:
-            rows = windows[:, :, None] + np.arange(self._run)
+        rows = np.empty((len(windows), self._run, _STRATA), np.int64)
+        _interleave(windows, rows)
         rows = rows.ravel()[start % size :][: stop - start]
         return rows if stop <= end else np.concatenate([rows, self._singles[: stop - end]])
 

@@ -52,7 +52,7 @@ def _select_as_loss(loss: Any) -> Any:
     if isinstance(loss, types.NamedTuple):
         return lambda loss: loss
     if isinstance(loss, types.NoneType | types.Omitted):
-        return lambda loss: CompiledLoss(SQUARED_ADDRESS, 0.0, True)
+        return lambda loss: CompiledLoss(SQUARED_ADDRESS, 0.0, True, False)
     raise TypeError("Inside @njit, pass the loss in as an argument: get_loss(name).compiled.")
 
 

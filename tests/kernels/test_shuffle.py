@@ -13,8 +13,6 @@ def test_every_row_once_however_the_order_is_cut(shape):
     assert_array_equal(np.sort(order), np.arange(n))
     shuffle, cuts = Shuffle(*shape, np.random.default_rng(0)), [0, n // 7, n // 2, n - 1, n]
     assert_array_equal(np.concatenate([*map(shuffle.rows, cuts, cuts[1:])]), order)
-    in_runs = np.concatenate([*map(shuffle.rows, cuts, cuts[1:], [False] * 4)])
-    assert_array_equal(np.sort(in_runs), np.arange(n))
 
 
 def test_each_epoch_gets_a_new_order():
