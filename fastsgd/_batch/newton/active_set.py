@@ -1,103 +1,150 @@
-"""The proximal step of the L1 penalty, in the metric of a preconditioner."""
+"""The proximal step of the L1 penalty in a metric, by an active-set method.
+
+It is that of Osborne, Presnell and Turlach (2000), with many weights admitted or dropped at once.
+Coordinate descent would crawl on collinear columns.
+"""
 
 import numpy as np
-from scipy.linalg import cho_solve, lapack
 
-from fastsgd._batch.newton.proximal_kernels import drop_columns
+from fastsgd._batch.newton.active_factors import Metric, UpdatedCholesky, UpdatedWoodbury
 from fastsgd._jit.compilation import Array
 
 _FIRST_ADMISSION = 8
-_MOST_DELETIONS = 32  # Each takes O(d^2) scalar steps; more cost as much as factoring anew.
-_LEAST_PIVOT = 1e-4  # Below it a Cholesky factor has lost half of its digits.
+_TIE = 1e-10  # A slope within this share of its threshold is taken to equal it.
+_ROUNDING = 16 * np.finfo(float).eps  # The error of a slope, as a share of the largest.
+_ROUNDS_PER_COORDINATE = 10  # Only rounding could make the method go round in circles.
 
 
 class MetricProx:
     """Minimises g . (v - w) + (v - w)' P (v - w) / 2 + sum(thresholds * |v|) over v.
 
-    Where ``positive`` says so, v may not be negative.
-
-    An active-set method: coordinate descent would crawl on collinear columns.
-    ``P = root' root`` is definite, with a diagonal of about one. If it is nearly
-    singular, only the root holds enough digits. Each call starts from the last answer.
+    P is ``metric + diag(ridge)``. Where ``positive`` says so, v may not be negative. If P is
+    singular, the weights with a kink that are not zero have independent columns, and those
+    without one move as little as they can. Each call starts from the last answer.
     """
 
-    def __init__(self, root: Array, nearly_singular: bool, guess: Array | None = None) -> None:
-        self._root, self._metric, self._nearly_singular = root, root.T @ root, nearly_singular
-        self._last = guess
-        self._factored, self._factor = np.empty(0, np.intp), np.empty((0, 0))
+    def __init__(
+        self, metric: Metric, guess: Array, ridge: Array | None = None, positive: Array | bool = False
+    ) -> None:
+        self._metric, self._point, self._positive = metric, guess.copy(), positive
+        self._ridge = np.zeros(len(guess)) if ridge is None else ridge
+        self._is_free = np.empty(0, bool)  # Whether a weight has no kink.
 
-    def __call__(
-        self, start: Array, gradient: Array, thresholds: Array, positive: Array | bool = False
-    ) -> Array:
-        point = start.copy() if self._last is None else self._last.copy()
-        signs, admitted, room = np.sign(point), np.empty(0, np.intp), len(point)
-        for attempt in range(50 + len(point)):
-            before = point.copy()
-            slopes = self._settle(point, signs, gradient + self._times(point - start), thresholds)
-            pull = np.where(positive, -slopes, np.abs(slopes)) - thresholds * (1 + 1e-10)
-            pull[signs != 0] = 0.0
-            # Admitting few keeps the active columns independent when rows are few. If most of
-            # the last were dropped again, the active columns are about as many as can be.
-            if attempt:
-                room = 2 * int(np.count_nonzero(signs[admitted]))
-            room = max(_FIRST_ADMISSION, min(room, int(np.count_nonzero(signs)) // 2))
-            admitted = np.argsort(-pull)[: min(room, np.count_nonzero(pull > 0))]
-            if not len(admitted) or (attempt and np.array_equal(point, before)):
+    def __call__(self, start: Array, gradient: Array, thresholds: Array) -> Array:
+        is_free = (thresholds == 0) & ~np.asarray(self._positive)
+        if not np.array_equal(is_free, self._is_free):
+            self._factor_support(is_free)
+        point, self._thresholds = self._point, thresholds
+        least_slopes = thresholds * (1 + _TIE) + _ROUNDING * np.abs(gradient).max(initial=0.0)
+        admitted, room, is_barred = np.empty(0, np.intp), len(point), is_free
+        slopes = self._slopes(start, gradient)
+        for _ in range(_ROUNDS_PER_COORDINATE * len(point)):
+            self._descend(slopes)
+            slopes = self._slopes(start, gradient)
+            if len(admitted):
+                # Where few of the last newcomers stayed, more of them would be wasted work.
+                room = 2 * np.count_nonzero(point[admitted])
+                # If none did, their slopes were rounding, until the point moves again.
+                is_barred = is_free if room else is_barred | np.isin(range(len(point)), admitted)
+            room = max(_FIRST_ADMISSION, min(room, len(self._factor.active) // 2))
+            excess = np.where(self._positive, -slopes, np.abs(slopes)) - least_slopes
+            excess[self._factor.active] = 0.0
+            violated = np.flatnonzero((excess > 0) & ~is_barred)
+            if not len(violated):
                 break
-            signs[admitted] = -np.sign(slopes[admitted])
-        self._last = point
-        return point
+            admitted = self._admit(violated[np.argsort(-excess[violated])[:room]], slopes)
+        return point - self._null_moves @ ((point - start) @ self._null_moves)
 
-    def _settle(self, point: Array, signs: Array, slopes: Array, thresholds: Array) -> Array:
-        """Move to the minimum among points of these signs, dropping what reaches zero."""
-        while (active := np.flatnonzero(signs)).size:
-            residual = (slopes + thresholds * signs)[active]
-            step = -self._solve(active, residual)
-            here = point[active]
-            crossing = (here + step) * signs[active] < 0
-            if np.any(refused := crossing & (here == 0)):
-                signs[active[refused]] = 0
-                continue
-            if crossing.any():
-                step = self._best_clipped(here, step, crossing, residual)
-            move = np.zeros(len(point))
-            move[active] = step
-            point += move
-            slopes = slopes + self._times(move)
+    def _factor_support(self, is_free: Array) -> None:
+        """Factor the free weights, then the others of the guess. Dependent ones go to zero."""
+        point, metric, ridge = self._point, self._metric, self._ridge
+        kind = UpdatedWoodbury if UpdatedWoodbury.suits(metric, ridge) else UpdatedCholesky
+        self._factor, self._is_free = kind(metric, ridge), is_free
+        self._null_moves = np.zeros((len(point), 0))  # Orthonormal, and among the free weights.
+        if len(dependent := self._append_all(np.flatnonzero(is_free))):
+            directions = self._null_directions(dependent)
+            self._null_moves = np.linalg.qr(directions)[0]
+            point -= directions @ point[dependent]
+        point[self._append_all(np.flatnonzero(point * ~is_free))] = 0.0
+        self._signs = np.sign(point) * ~is_free
+
+    def _append_all(self, new: Array) -> Array:
+        """Return those that are dependent."""
+        while len(new) and len(rest := self._factor.append(new)) < len(new):
+            new = rest
+        return new
+
+    def _null_directions(self, dependent: Array) -> Array:
+        """Return, for each dependent weight, the move by which the active ones make up for it."""
+        assert isinstance(self._factor, UpdatedCholesky)
+        directions = np.zeros((len(self._point), len(dependent)))
+        directions[self._factor.active] = -self._factor.combinations(dependent)
+        directions[dependent] = np.eye(len(dependent))
+        return directions
+
+    def _slopes(self, start: Array, gradient: Array) -> Array:
+        move = self._point - start
+        return gradient + self._metric.times(move) + self._ridge * move
+
+    def _admit(self, candidates: Array, slopes: Array) -> Array:
+        """Make some of the candidates active. Return those that have had their chance."""
+        self._signs[candidates] = -np.sign(slopes[candidates])
+        size = len(self._factor.active)
+        if len(self._factor.append(candidates)) < len(candidates):
+            return self._factor.active[size:]
+        self._exchange(candidates)  # It leaves the slopes as they are.
+        return candidates
+
+    def _descend(self, slopes: Array) -> None:
+        """Move to the minimum among points of the present signs, dropping what reaches zero."""
+        factor, point = self._factor, self._point
+        residual = (slopes + self._thresholds * self._signs)[factor.active]
+        while len(active := factor.active):
+            here, step = point[active], -factor.solve(residual)
+            crossing = (here + step) * self._signs[active] < 0
             if not crossing.any():
-                break
-            signs[point == 0] = 0
-        return slopes
+                point[active] += step
+                return
+            leaving = crossing & (here == 0)  # Newcomers that head the wrong way.
+            if not leaving.any():
+                step, change = self._best_clipped(here, step, crossing, residual)
+                point[active] += step
+                leaving, residual = crossing & (point[active] == 0), residual + change
+            factor.drop(np.flatnonzero(leaving))
+            residual = residual[~leaving]
 
-    def _best_clipped(self, here: Array, step: Array, crossing: Array, residual: Array) -> Array:
-        """Try stopping at the first zero and at later ones, holding weights that got to zero."""
+    def _best_clipped(
+        self, here: Array, step: Array, crossing: Array, residual: Array
+    ) -> tuple[Array, Array]:
+        """Try stopping at the first zero and at later ones, holding weights that got to zero.
+
+        Returns the best of those moves, and how it changes the residual.
+        """
         reach = np.full(len(step), np.inf)
         reach[crossing] = -here[crossing] / step[crossing]
         ranks = 2 ** np.arange(int(crossing.sum()).bit_length()) - 1
         lengths = np.append(np.sort(reach)[ranks], 1.0)[:, None]
         moves = np.where(reach <= lengths, -here, lengths * step)
-        bends = np.sum((self._factor @ moves.T) ** 2, axis=0)
-        return moves[np.argmin(moves @ residual + bends / 2)]
+        changes = self._factor.times(moves)
+        best = np.argmin(np.sum(moves * (residual + changes / 2), axis=1))
+        return moves[best], changes[best]
 
-    def _times(self, vector: Array) -> Array:
-        return (
-            (self._root @ vector) @ self._root if self._nearly_singular else self._metric @ vector
-        )
+    def _exchange(self, dependent: Array) -> None:
+        """Admit a weight whose column the active ones span, in place of the first to reach zero.
 
-    def _solve(self, active: Array, residual: Array) -> Array:
-        gone = np.flatnonzero(~np.isin(self._factored, active))
-        if len(self._factored) - len(gone) == len(active) and len(gone) <= _MOST_DELETIONS:
-            drop_columns(self._factor, gone)
-            self._factor = np.ascontiguousarray(self._factor[: len(active), : len(active)])
-        else:
-            self._factor = np.ascontiguousarray(self._factor_of(active))
-        self._factored = active
-        return cho_solve((self._factor.T, True), residual, check_finite=False)
-
-    def _factor_of(self, active: Array) -> Array:
-        lower, failed = lapack.dpotrf(
-            self._metric[active][:, active].T, lower=True, overwrite_a=True
-        )
-        if failed or (self._nearly_singular and lower.diagonal().min() < _LEAST_PIVOT):
-            return np.asarray(np.linalg.qr(self._root[:, active], mode="r"))
-        return lower.T
+        Such a move changes the L1 term alone. Any other slope along it is rounding.
+        """
+        point, active = self._point, self._factor.active
+        directions = self._null_directions(dependent) * self._signs[dependent]
+        directions /= np.linalg.norm(directions, axis=0)
+        savings = -(self._thresholds * self._signs) @ directions
+        if not savings.max() > _TIE * self._thresholds[active].max(initial=0.0):
+            return
+        direction = directions[:, np.argmax(savings)]
+        shrinking = np.flatnonzero((self._signs * direction)[active] < 0)
+        reach = -point[active[shrinking]] / direction[active[shrinking]]
+        point += reach.min() * direction
+        leaving = shrinking[[np.argmin(reach)]]
+        point[active[leaving]] = 0.0
+        self._factor.drop(leaving)
+        point[self._factor.append(dependent[[np.argmax(savings)]])] = 0.0

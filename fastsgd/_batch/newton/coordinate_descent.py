@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from fastsgd._batch import tuning
+from fastsgd._batch.newton.active_factors import RootMetric
 from fastsgd._batch.newton.active_set import MetricProx
 from fastsgd._batch.newton.preconditioners.base import NULL_CURVATURE
 from fastsgd._batch.newton.proximal_kernels import coordinate_sweep
@@ -171,12 +172,12 @@ class _DenseBlock:
         sizes = np.sum(root**2, axis=0) + self._l2
         self._root = np.vstack([root, np.diag(np.sqrt(self._l2 + NULL_CURVATURE * sizes))])
         self._scale = 1 / np.sqrt(sizes)
-        self._prox = MetricProx(self._root * self._scale, nearly_singular=True)
+        self._prox = MetricProx(RootMetric((self._root * self._scale).T), coef / self._scale, None, self._positive)
 
     def step(self, model: Array, forces: Array) -> float:
         old, scale = model[self._columns], self._scale
         slopes = self._slopes + forces @ self._values - self._means * forces.sum() + self._l2 * old
-        new = self._prox(old / scale, slopes * scale, self._l1 * scale, self._positive) * scale
+        new = self._prox(old / scale, slopes * scale, self._l1 * scale) * scale
         model[self._columns], change = new, new - old
         forces += self._curvatures * (self._values @ change)
         return -float(

@@ -10,6 +10,7 @@ import numpy as np
 
 from fastsgd._batch import tuning
 from fastsgd._batch.costs import Costs
+from fastsgd._batch.newton.active_factors import RootMetric
 from fastsgd._batch.newton.active_set import MetricProx
 from fastsgd._batch.newton.coordinate_descent import CoordinateDescent, excess_bound
 from fastsgd._batch.newton.preconditioners.base import inverse_or_zero, least_curvature
@@ -24,6 +25,8 @@ from fastsgd._objective.requests import Snapshot
 
 _LEAST_NEWCOMERS = 128  # Factoring fewer would save nothing beside a pass.
 _SHORT_STEP = 0.5  # A sample that leads to shorter ones is too small.
+# Up to so many rows for each coordinate, a copy of the columns beats their Gram matrix.
+_SHORT_DENSE, _SHORT_SPARSE = 8, 2
 _NEAR_OPTIMUM = 1e-3  # of the objective. A larger decrement leaves most weights undecided.
 
 
@@ -38,6 +41,7 @@ class ProximalSteps:
         is_easy = costs.sparse and not costs.problem.loss.is_piecewise
         self._can_descend = is_easy and costs.in_memory and objective.penalty.covers_all
         self._n_undecided, self._last_decrement, self._descent_spent = 0, math.inf, 0.0
+        self._last_target: Array | None = None
 
     def find(
         self, point: Iterate, small_enough: Callable[[float], float], last_length: float
@@ -47,7 +51,7 @@ class ProximalSteps:
         if costs.cholesky(point.model.size) <= costs.first_budget:
             factor = yield from self._builder.at(point, snapshot)
             assert isinstance(factor, Cholesky)
-            return self._by_active_set(point, factor, last_length)
+            return self._on_factor(point, factor, last_length)
         slack = self._slack(point)
         support = int(np.count_nonzero(point.model))
         size = support + max(support, _LEAST_NEWCOMERS, self._n_undecided)
@@ -57,8 +61,13 @@ class ProximalSteps:
         if size > tuning.MOST_FACTORED:
             size, slack = tuning.MOST_FACTORED, self._in_turns(point, slack)
         coordinates = _smallest(slack, size)
-        factor = yield from self._builder.cholesky(snapshot, point.moments, coordinates)
-        step = self._by_active_set(point, factor, last_length)
+        length = costs.n_rows * costs.n_coupled
+        is_short = length <= (_SHORT_SPARSE if costs.sparse else _SHORT_DENSE) * len(coordinates)
+        if costs.in_memory and is_short and length * len(coordinates) <= tuning.MOST_FACTORED**2:
+            step = self._on_columns(point, snapshot, coordinates)
+        else:
+            factor = yield from self._builder.cholesky(snapshot, point.moments, coordinates)
+            step = self._on_factor(point, factor, last_length)
         return self._with_outsiders(point, step, slack, coordinates)
 
     def _in_turns(self, point: Iterate, slack: Array) -> Array:
@@ -103,24 +112,50 @@ class ProximalSteps:
         decrement = max(self._objective.penalty.linear_gain(point.model, point.gradient, move), 0.0)
         return Step(move, decrement, gap, Method.PROXIMAL_NEWTON)
 
-    def _by_active_set(self, point: Iterate, factor: Cholesky, last_length: float) -> Step:
-        penalty, coordinates, scale = self._objective.penalty, factor.coordinates, factor.root.scale
+    def _by_active_set(
+        self, point: Iterate, coordinates: Array, scale: Array, metric: RootMetric, ridge: Array
+    ) -> Step:
+        """Solve among some coordinates. The metric and the ridge are in units of ``scale``."""
+        penalty = self._objective.penalty
         start, slopes = point.model.ravel()[coordinates], point.gradient.ravel()[coordinates]
-        prox = MetricProx(factor.root.matrix(), factor.root.nearly_singular)
         columns = coordinates % len(penalty.l1)
-        target = prox(
-            start / scale, slopes * scale, penalty.l1[columns] * scale, penalty.positive[columns]
-        )
+        guess = start if self._last_target is None else self._last_target.ravel()[coordinates]
+        prox = MetricProx(metric, guess / scale, ridge, penalty.positive[columns])
+        target = prox(start / scale, slopes * scale, penalty.l1[columns] * scale)
         move = np.zeros_like(point.model)
         move.ravel()[coordinates] = target * scale - start
+        self._last_target = point.model + move
         decrement = max(penalty.linear_gain(point.model, point.gradient, move), 0.0)
-        is_slow = decrement > self._last_decrement / 2 and (
+        return Step(move, decrement, decrement, Method.PROXIMAL_NEWTON)
+
+    def _on_factor(self, point: Iterate, factor: Cholesky, last_length: float) -> Step:
+        metric, scale = RootMetric(factor.root.matrix().T), factor.root.scale
+        step = self._by_active_set(point, factor.coordinates, scale, metric, np.zeros(len(scale)))
+        is_slow = step.decrement > self._last_decrement / 2 and (
             point.datafit.loss.constant_hessian or last_length < _SHORT_STEP
         )
         if factor.sampled and is_slow:
             self._builder.improve(factor)
-        self._last_decrement = decrement
-        return Step(move, decrement, decrement, Method.PROXIMAL_NEWTON)
+        self._last_decrement = step.decrement
+        return step
+
+    def _on_columns(self, point: Iterate, snapshot: Snapshot, coordinates: Array) -> Step:
+        """The weighted columns are a root of the Hessian, so only the active ones are factored."""
+        table, (n_outputs, width) = self._objective.dataset.table, point.model.shape
+        rows = np.flatnonzero(table.shares(slice(0, table.design.n_rows), 1.0))
+        outputs, columns = np.divmod(coordinates, width)
+        l2 = self._objective.penalty.l2[columns]
+        scale = np.sqrt(inverse_or_zero(point.moments.second.ravel()[coordinates] + l2))
+        scale[scale == 0] = 1.0
+        curvatures = snapshot.curvatures_of(table, rows)
+        roots = np.sqrt(curvatures)[None]
+        if n_outputs > 1:  # diag(p) - p p' = B B', where B = (I - p 1') diag(sqrt(p)).
+            shares = curvatures / curvatures.sum(axis=0)
+            roots = (roots * (np.eye(n_outputs)[..., None] - shares[:, None]))[outputs]
+        distinct, places = np.unique(columns, return_inverse=True)
+        vectors = table.design.take(rows, distinct).T[places] * scale[:, None]
+        metric = RootMetric((vectors[:, None] * roots).reshape(len(scale), -1))
+        return self._by_active_set(point, coordinates, scale, metric, l2 * scale**2)
 
     def _with_outsiders(self, point: Iterate, step: Step, slack: Array, coordinates: Array) -> Step:
         """Add to the bound what weights outside the working set may gain after the move."""

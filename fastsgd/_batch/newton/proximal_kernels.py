@@ -11,19 +11,34 @@ from fastsgd._jit.rows import Rows, row_at, stored
 
 
 @Kernel
-def drop_columns(upper: Output, columns: Array) -> None:
-    """Delete columns of R, given in order, and make it triangular again by Givens rotations.
+def combine_rows(rows: Array, factors: Array, total: Output) -> None:
+    """Add ``factors @ rows`` to the total, without reading the rows whose factor is zero."""
+    for i in range(len(rows)):
+        row, factor = rows[i], factors[i]
+        if factor != 0:
+            for j in range(len(total)):
+                total[j] += factor * row[j]
 
-    The leading block then holds the factor of R' R without those rows and columns.
+
+@Kernel
+def drop_columns(upper: Output, size: int, columns: Array) -> None:
+    """Delete columns, given in order, of the R in the leading block of this size.
+
+    Givens rotations make it triangular again: the factor of R' R without those rows and columns.
     """
-    size = len(upper)
-    for column in columns[::-1]:
-        size -= 1
-        for i in range(size + 1):
-            for j in range(max(column, i - 1), size):
-                upper[i, j] = upper[i, j + 1]
-        for i in range(column, size):
-            top, bottom = upper[i, i:size], upper[i + 1, i:size]
+    end, n_gone = size - len(columns), 0
+    for i in range(size):
+        for k in range(len(columns)):
+            first, last = max(columns[k] + 1, i), columns[k + 1] if k + 1 < len(columns) else size
+            source, target = upper[i, first:last], upper[i, first - k - 1 :]
+            for j in range(len(source)):
+                target[j] = source[j]
+    for column in range(columns[0], end):
+        while n_gone < len(columns) and columns[n_gone] <= column + n_gone:
+            n_gone += 1
+        # The column now reaches so many rows below the diagonal.
+        for below in range(column + n_gone, column, -1):
+            top, bottom = upper[below - 1, column:end], upper[below, column:end]
             length = math.hypot(top[0], bottom[0])
             cosine, sine = top[0] / length, bottom[0] / length
             for j in range(len(top)):

@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 from scipy.linalg import cho_solve
 
+from fastsgd._batch.newton.active_factors import RootMetric
 from fastsgd._batch.newton.active_set import MetricProx
 from fastsgd._design.blocks import Block
 from fastsgd._jit.compilation import Array
@@ -153,6 +154,6 @@ def _lasso(state: Array, l1: float) -> Array:
     root, scale = _standardised_root(state)
     d, zeros = len(scale) - 1, np.zeros(len(scale))
     thresholds = np.append(state[STATS, WEIGHT] * l1 * scale[:d], 0.0)
-    model = MetricProx(root, True, zeros)(state[MODEL, : d + 1] / scale, zeros, thresholds) * scale
+    model = MetricProx(RootMetric(root.T), zeros)(state[MODEL, : d + 1] / scale, zeros, thresholds) * scale
     model[d] -= state[ORIGIN, :d] @ model[:d]
     return model

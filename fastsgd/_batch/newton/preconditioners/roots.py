@@ -76,7 +76,8 @@ class PivotedRoot:
         )
 
     def matrix(self) -> Array:
-        return np.vstack([self._factor[:, np.argsort(self._order)], (self.weak * self._roots).T])
+        weak = (self.weak * self._roots).T[self._inverse_roots > 0]
+        return np.vstack([self._factor[:, np.argsort(self._order)], weak])
 
     def whiten(self, gradient: Array) -> Array:
         scaled = (gradient.T * self.scale).T

@@ -1,0 +1,200 @@
+"""Solving with a matrix among some active coordinates, as those come and go.
+
+The matrix is ``metric + diag(ridge)``, and has a diagonal of about one. It may be singular.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Self, TypeAlias
+
+import numpy as np
+from scipy.linalg import blas, cho_factor, cho_solve, lapack, qr
+
+from fastsgd._batch.newton.preconditioners.base import NULL_CURVATURE
+from fastsgd._batch.newton.proximal_kernels import combine_rows, drop_columns
+from fastsgd._jit.compilation import Array
+
+_LEAST_PIVOT = 1e-4  # Below it, a factor of a Gram matrix has lost half of its digits.
+_LEAST_RIDGE = 1e-6  # Woodbury's identity loses up to twice these digits.
+
+
+class RootMetric:
+    """``vectors @ vectors.T``. This form holds twice the digits of that product."""
+
+    def __init__(self, vectors: Array) -> None:
+        self.vectors = np.ascontiguousarray(vectors)
+
+    @property
+    def root(self) -> Self:
+        return self
+
+    def blocks(self, new: Array, old: Array) -> tuple[Array, Array]:
+        """Return the entries of some coordinates against others, and among themselves."""
+        vectors = self.vectors[new]
+        return vectors @ self.vectors[old].T, vectors @ vectors.T
+
+    def times(self, vector: Array) -> Array:
+        return self.vectors @ _combination(self.vectors, vector)
+
+
+class GramMetric:
+    """A matrix, and a way to get its root in case it turns out to be nearly singular."""
+
+    def __init__(self, gram: Array, find_root: Callable[[], RootMetric]) -> None:
+        self._gram, self._find_root = gram, find_root
+
+    @cached_property
+    def root(self) -> RootMetric:
+        return self._find_root()
+
+    def blocks(self, new: Array, old: Array) -> tuple[Array, Array]:
+        rows = self._gram[new]
+        return rows.take(old, axis=1), rows.take(new, axis=1)
+
+    def times(self, vector: Array) -> Array:
+        if "root" in vars(self):
+            return self.root.times(vector)
+        return _combination(self._gram, vector)
+
+
+Metric: TypeAlias = RootMetric | GramMetric
+
+
+def _combination(rows: Array, factors: Array) -> Array:
+    total = np.zeros(rows.shape[1])
+    combine_rows(rows, factors, total)
+    return total
+
+
+class UpdatedCholesky:
+    """R' R among coordinates that are linearly independent, in the order in which they came."""
+
+    def __init__(self, metric: Metric, ridge: Array) -> None:
+        self._metric, self._ridge = metric, ridge
+        self.active, self._storage = np.empty(0, np.intp), np.zeros((0, 0))
+
+    def append(self, new: Array) -> Array:
+        """Add some coordinates, and return the others. If it adds none, all are dependent."""
+        cross, own = self._metric.blocks(new, self.active)
+        coupling = self._substitute(cross.T, forward=True)
+        own.flat[:: len(own) + 1] += self._ridge[new]
+        own -= coupling.T @ coupling
+        least = self._storage.diagonal()[: len(self.active)].min(initial=1.0)
+        if min(least**2, own.diagonal().max()) > _LEAST_PIVOT**2:
+            corner, order, rank, _ = lapack.dpstrf(own.T, _LEAST_PIVOT**2, overwrite_a=True)
+            corner, order = np.triu(corner[:rank, :rank]), order - 1
+        else:
+            coupling, residuals = self._projection(new)
+            # Rounding leaves a residual in proportion to the terms that cancel in it.
+            sizes = 1 + np.linalg.norm(self._substitute(coupling, forward=False), axis=0)
+            corner, order = qr(residuals / sizes, mode="r", pivoting=True, check_finite=False)
+            rank = np.count_nonzero(corner.diagonal() ** 2 > NULL_CURVATURE)
+            corner = corner[:rank, :rank] * np.sign(corner.diagonal()[:rank, None])
+            corner *= sizes[order[:rank]]
+        self._extend(new[order[:rank]], coupling[:, order[:rank]], corner)
+        return new[order[rank:]]
+
+    def drop(self, places: Array) -> None:
+        """Remove some entries of ``active``, given in order."""
+        drop_columns(self._storage, len(self.active), places)
+        self.active = np.delete(self.active, places)
+
+    def solve(self, values: Array) -> Array:
+        return self._substitute(self._substitute(values, forward=True), forward=False)
+
+    def times(self, moves: Array) -> Array:
+        """Return the product of each row of ``moves`` with the matrix."""
+        upper = self._storage[: len(self.active), : len(self.active)]
+        return (moves @ upper.T) @ upper
+
+    def combinations(self, dependent: Array) -> Array:
+        """Return a column for each dependent coordinate: the active ones' shares in it."""
+        return self._substitute(self._projection(dependent)[0], forward=False)
+
+    def _projection(self, new: Array) -> tuple[Array, Array]:
+        """Return R's columns for new coordinates, and what the active ones leave of their roots.
+
+        These are the corrected seminormal equations (Bjorck, 1987).
+        """
+        both, size = np.append(self.active, new), len(self.active)
+        vectors = self._metric.root.vectors[both]
+        if (ridge := self._ridge[both]).any():
+            vectors = np.hstack([vectors, np.diag(np.sqrt(ridge))[:, ridge > 0]])
+        coupling, residuals = np.zeros((size, len(new))), vectors[size:].T
+        for _ in range(2):
+            change = self._substitute(vectors[:size] @ residuals, forward=True)
+            residuals = residuals - vectors[:size].T @ self._substitute(change, forward=False)
+            coupling += change
+        return coupling, residuals
+
+    def _substitute(self, values: Array, forward: bool) -> Array:
+        """Solve with R' (forward) or with R, where it lies in its storage."""
+        if not values.size:
+            return values
+        lower = self._storage[: len(self.active)].T
+        return lapack.dtrtrs(lower, values, lower=True, trans=not forward, lda=len(lower))[0]
+
+    def _extend(self, new: Array, coupling: Array, corner: Array) -> None:
+        size, end = len(self.active), len(self.active) + len(new)
+        if end > len(self._storage):
+            larger = np.zeros((min(2 * end, len(self._ridge)),) * 2)
+            larger[:size, :size] = self._storage[:size, :size]
+            self._storage = larger
+        self._storage[:size, size:end], self._storage[size:end, size:end] = coupling, corner
+        self.active = np.append(self.active, new)
+
+
+class UpdatedWoodbury:
+    """For an elastic net with more coordinates than rows: it factors a matrix among the rows.
+
+    That is I + sum(z z' / ridge), over the active roots z. One coordinate may lack a ridge.
+    """
+
+    def __init__(self, metric: RootMetric, ridge: Array) -> None:
+        self._vectors, self._ridge = metric.vectors, ridge
+        self._inverse_ridge = np.where(self._is_held(ridge), 1 / ridge, 0.0)
+        self._among_rows = np.eye(self._vectors.shape[1], order="F")
+        self.active = np.empty(0, np.intp)
+
+    @staticmethod
+    def _is_held(ridge: Array) -> Array:
+        return ridge > _LEAST_RIDGE
+
+    @classmethod
+    def suits(cls, metric: Metric, ridge: Array) -> bool:
+        is_wide = isinstance(metric, RootMetric) and len(ridge) > 2 * metric.vectors.shape[1]
+        return is_wide and np.count_nonzero(~cls._is_held(ridge)) <= 1
+
+    def append(self, new: Array) -> Array:
+        self._update(new, 1.0)
+        self.active = np.append(self.active, new)
+        return new[:0]
+
+    def drop(self, places: Array) -> None:
+        self._update(self.active[places], -1.0)
+        self.active = np.delete(self.active, places)
+
+    def _update(self, coordinates: Array, sign: float) -> None:
+        scaled = self._vectors[coordinates] * np.sqrt(self._inverse_ridge[coordinates, None])
+        self._among_rows = blas.dsyrk(sign, scaled.T, 1.0, self._among_rows, overwrite_c=True)
+
+    def solve(self, values: Array) -> Array:
+        factor = cho_factor(self._among_rows, check_finite=False)
+        inverse_ridge = self._inverse_ridge[self.active]
+        changes = cho_solve(factor, self._margins(values * inverse_ridge), check_finite=False)
+        solution = np.zeros(len(values))
+        for place in np.flatnonzero(inverse_ridge == 0):
+            root, ridge = self._vectors[self.active[place]], self._ridge[self.active[place]]
+            solved = cho_solve(factor, root, check_finite=False)
+            solution[place] = (values[place] - root @ changes) / (root @ solved + ridge)
+            changes += solution[place] * solved
+        return solution + (values - (self._vectors @ changes)[self.active]) * inverse_ridge
+
+    def times(self, moves: Array) -> Array:
+        vectors = self._vectors[self.active]
+        return (moves @ vectors) @ vectors.T + self._ridge[self.active] * moves
+
+    def _margins(self, weights: Array) -> Array:
+        factors = np.zeros(len(self._ridge))
+        factors[self.active] = weights
+        return _combination(self._vectors, factors)
