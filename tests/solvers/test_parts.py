@@ -146,7 +146,7 @@ def test_the_decrement_bound_of_a_partial_factor_holds_and_is_tight_for_a_full_o
 def test_dropping_columns_from_a_factor(gone):
     upper = np.triu(np.random.default_rng(0).normal(size=(7, 7)))
     kept, size = np.delete(upper, gone, axis=1), 7 - len(gone)
-    drop_columns(upper, np.array(gone))
+    drop_columns(upper, 7, np.array(gone))
     assert_allclose(upper[:size, :size].T @ upper[:size, :size], kept.T @ kept, atol=1e-12)
     assert not np.tril(upper[:size, :size], -1).any()
 

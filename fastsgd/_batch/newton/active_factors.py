@@ -38,23 +38,23 @@ class RootMetric:
 
 
 class GramMetric:
-    """A matrix, and a way to get its root in case it turns out to be nearly singular."""
+    """``gram * outer(scale, scale)``, and a way to its root in case it is nearly singular."""
 
-    def __init__(self, gram: Array, find_root: Callable[[], RootMetric]) -> None:
-        self._gram, self._find_root = gram, find_root
+    def __init__(self, gram: Array, scale: Array, find_root: Callable[[], RootMetric]) -> None:
+        self._gram, self._scale, self._find_root = gram, scale, find_root
 
     @cached_property
     def root(self) -> RootMetric:
         return self._find_root()
 
     def blocks(self, new: Array, old: Array) -> tuple[Array, Array]:
-        rows = self._gram[new]
+        rows = self._gram[new] * self._scale[new, None] * self._scale
         return rows.take(old, axis=1), rows.take(new, axis=1)
 
     def times(self, vector: Array) -> Array:
         if "root" in vars(self):
             return self.root.times(vector)
-        return _combination(self._gram, vector)
+        return _combination(self._gram, vector * self._scale) * self._scale
 
 
 Metric: TypeAlias = RootMetric | GramMetric

@@ -24,7 +24,11 @@ class MetricProx:
     """
 
     def __init__(
-        self, metric: Metric, guess: Array, ridge: Array | None = None, positive: Array | bool = False
+        self,
+        metric: Metric,
+        guess: Array,
+        ridge: Array | None = None,
+        positive: Array | bool = False,
     ) -> None:
         self._metric, self._point, self._positive = metric, guess.copy(), positive
         self._ridge = np.zeros(len(guess)) if ridge is None else ridge

@@ -12,7 +12,7 @@ from fastsgd._batch import tuning
 from fastsgd._batch.costs import Costs
 from fastsgd._batch.newton.active_factors import RootMetric
 from fastsgd._batch.newton.active_set import MetricProx
-from fastsgd._batch.newton.coordinate_descent import CoordinateDescent, excess_bound
+from fastsgd._batch.newton.coordinate_descent import CoordinateDescent, suits_descent
 from fastsgd._batch.newton.preconditioners.base import inverse_or_zero, least_curvature
 from fastsgd._batch.newton.preconditioners.building import Builder
 from fastsgd._batch.newton.preconditioners.cholesky import Cholesky
@@ -23,11 +23,12 @@ from fastsgd._objective.objective import Iterate, Objective
 from fastsgd._objective.passes import Task
 from fastsgd._objective.requests import Snapshot
 
-_LEAST_NEWCOMERS = 128  # Factoring fewer would save nothing beside a pass.
-_SHORT_STEP = 0.5  # A sample that leads to shorter ones is too small.
+LEAST_NEWCOMERS = 128  # Factoring fewer would save nothing beside a pass.
+_SHORT_STEP = 0.5  # A sample that leads to shorter steps is too small.
 # Up to so many rows for each coordinate, a copy of the columns beats their Gram matrix.
 _SHORT_DENSE, _SHORT_SPARSE = 8, 2
-_NEAR_OPTIMUM = 1e-3  # of the objective. A larger decrement leaves most weights undecided.
+_NEAR_OPTIMUM = 1e-3  # A decrement above this share of the objective leaves most weights undecided.
+_CONTINUATION = 0.5  # On a wide table, each step takes the L1 strength at least this much lower.
 
 
 class ProximalSteps:
@@ -39,9 +40,10 @@ class ProximalSteps:
         self._generator = np.random.default_rng(seed)
         # On dense columns or under a barrier it crawls, and leaves far too many non-zero weights.
         is_easy = costs.sparse and not costs.problem.loss.is_piecewise
-        self._can_descend = is_easy and costs.in_memory and objective.penalty.covers_all
+        self._can_descend = is_easy and costs.in_memory
         self._n_undecided, self._last_decrement, self._descent_spent = 0, math.inf, 0.0
         self._last_target: Array | None = None
+        self._boost = math.inf if costs.width > costs.n_rows else 1.0
 
     def find(
         self, point: Iterate, small_enough: Callable[[float], float], last_length: float
@@ -49,18 +51,22 @@ class ProximalSteps:
         costs = self._costs
         snapshot = self._objective.with_curvatures(point.snapshot)
         if costs.cholesky(point.model.size) <= costs.first_budget:
-            factor = yield from self._builder.at(point, snapshot)
+            self._boost, factor = 1.0, (yield from self._builder.at(point, snapshot))
             assert isinstance(factor, Cholesky)
             return self._on_factor(point, factor, last_length)
-        slack = self._slack(point)
         support = int(np.count_nonzero(point.model))
-        size = support + max(support, _LEAST_NEWCOMERS, self._n_undecided)
+        n_newcomers = max(support, LEAST_NEWCOMERS, self._n_undecided)
+        size = support + n_newcomers
         affordable = max(self._descent_budget, tuning.FACTORINGS_PER_STEP * costs.cholesky(size))
-        if self._can_descend and self._descent_spent < affordable:
-            return self._by_coordinate_descent(point, snapshot, slack < 0, small_enough(0.0))
+        can_descend = self._can_descend and suits_descent(point, self._objective.penalty)
+        if can_descend and self._descent_spent < affordable:
+            self._boost = 1.0
+            return (yield from self._by_coordinate_descent(point, snapshot, small_enough(0.0)))
+        self._lower_boost(point, n_newcomers)
+        slack = self._slack(point)
         if size > tuning.MOST_FACTORED:
             size, slack = tuning.MOST_FACTORED, self._in_turns(point, slack)
-        coordinates = _smallest(slack, size)
+        coordinates = smallest(slack, size)
         length = costs.n_rows * costs.n_coupled
         is_short = length <= (_SHORT_SPARSE if costs.sparse else _SHORT_DENSE) * len(coordinates)
         if costs.in_memory and is_short and length * len(coordinates) <= tuning.MOST_FACTORED**2:
@@ -68,14 +74,32 @@ class ProximalSteps:
         else:
             factor = yield from self._builder.cholesky(snapshot, point.moments, coordinates)
             step = self._on_factor(point, factor, last_length)
-        return self._with_outsiders(point, step, slack, coordinates)
+        if self._boost == 1:
+            return self._with_outsiders(point, step, slack, coordinates)
+        if step.decrement:
+            return step._replace(decrement_bound=math.inf)
+        self._boost = 1.0  # The point is past that stage of the continuation.
+        return (yield from self.find(point, small_enough, last_length))
+
+    def _lower_boost(self, point: Iterate, n_newcomers: int) -> None:
+        """Strengthen the L1 term for this step, until about so many weights want to leave zero.
+
+        Without this continuation, the first columns to come would fit all rows, and would then
+        have to be exchanged one at a time.
+        """
+        if self._boost > 1:
+            penalty = self._objective.penalty
+            ratios = penalty.slope_off_zero(point.gradient) / penalty.l1
+            ratios = np.append(ratios[(point.model == 0) & (penalty.l1 > 0)], np.zeros(n_newcomers))
+            level = np.partition(ratios, -n_newcomers)[-n_newcomers]
+            self._boost = max(_CONTINUATION * min(self._boost, level), 1.0)
 
     def _in_turns(self, point: Iterate, slack: Array) -> Array:
         """Rank non-zero weights too, by how far they are from their optimum."""
         penalty = self._objective.penalty
-        pull = np.abs(point.gradient + penalty.l1 * np.sign(point.model))
+        errors = np.abs(point.gradient + penalty.l1 * np.sign(point.model))
         return np.where(
-            (point.model != 0) & penalty.has_kink, -pull * self._inverse_spreads(point), slack
+            (point.model != 0) & penalty.has_kink, -errors * self._inverse_spreads(point), slack
         )
 
     def _inverse_spreads(self, point: Iterate) -> Array:
@@ -83,13 +107,13 @@ class ProximalSteps:
         return np.sqrt(inverse_or_zero(point.moments.variances(penalty.free[-1]) + penalty.l2))
 
     def _slack(self, point: Iterate) -> Array:
-        """Return how long a move, in the norm of H, it takes to pull each weight off zero."""
+        """Return how long a move, in the norm of H, it takes to take each weight off zero."""
         penalty = self._objective.penalty
         slopes = point.gradient - point.gradient[:, -1:] * point.moments.means(penalty.free[-1])
         inverse_spreads = self._inverse_spreads(point)
         slack = np.where(
             inverse_spreads > 0,
-            (penalty.l1 - penalty.slope_off_zero(slopes)) * inverse_spreads,
+            (self._boost * penalty.l1 - penalty.slope_off_zero(slopes)) * inverse_spreads,
             np.inf,
         )
         slack[(point.model != 0) | ~penalty.has_kink] = -np.inf
@@ -97,14 +121,14 @@ class ProximalSteps:
         return slack
 
     def _by_coordinate_descent(
-        self, point: Iterate, snapshot: Snapshot, working: Array, small_enough: float
-    ) -> Step:
-        gap = excess_bound(point, self._objective.penalty)
+        self, point: Iterate, snapshot: Snapshot, small_enough: float
+    ) -> Task[Step]:
+        descent = CoordinateDescent(self._objective, point, snapshot, self._slack(point) < 0)
+        gap = yield from descent.duality_gap()
         if gap <= small_enough:
             return Step(
                 np.zeros_like(point.model), gap, gap, Method.PROXIMAL_NEWTON, is_proved=True
             )
-        descent = CoordinateDescent(self._objective, point, snapshot, working)
         budget = max(self._descent_budget, self._descent_spent)
         n_sweeps = descent.solve(budget / self._costs.one_pass, self._generator)
         self._descent_spent += (n_sweeps + tuning.STEP_PASSES) * self._costs.one_pass
@@ -121,7 +145,7 @@ class ProximalSteps:
         columns = coordinates % len(penalty.l1)
         guess = start if self._last_target is None else self._last_target.ravel()[coordinates]
         prox = MetricProx(metric, guess / scale, ridge, penalty.positive[columns])
-        target = prox(start / scale, slopes * scale, penalty.l1[columns] * scale)
+        target = prox(start / scale, slopes * scale, self._boost * penalty.l1[columns] * scale)
         move = np.zeros_like(point.model)
         move.ravel()[coordinates] = target * scale - start
         self._last_target = point.model + move
@@ -172,7 +196,7 @@ class ProximalSteps:
         return step._replace(decrement_bound=step.decrement + float(np.sum(slopes**2 / least)))
 
 
-def _smallest(values: Array, count: float) -> Array:
+def smallest(values: Array, count: float) -> Array:
     """Return the places of the smallest finite or negative values, flattened and in order."""
     places = np.flatnonzero(values < np.inf)
     if len(places) > count:

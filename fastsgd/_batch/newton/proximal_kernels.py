@@ -53,37 +53,37 @@ def drop_columns(upper: Output, size: int, columns: Array) -> None:
 def coordinate_sweep(
     by_column: Rows,
     columns: Array,
-    facts: Array,
+    terms: Array,
     curvatures: Array,
     order: Array,
     coef: Output,
-    forces: Output,
+    slope_changes: Output,
     gains: Output,
-    force_sum: float,
+    change_sum: float,
 ) -> float:
     """Minimise a quadratic model with an L1 term over each weight in turn, the intercept following.
 
-    ``forces`` holds how far each row's slope has changed. For each of ``columns``, ``facts`` has
-    its slope, variance, mean, weighted sum, l1, l2, and least and greatest weight.
-    Writes what each step gains, and returns the new sum of the forces.
+    ``slope_changes`` holds how far each row's slope has changed. For each of ``columns``,
+    ``terms`` has its slope, variance, mean, weighted sum, l1, l2, and least and greatest weight.
+    Writes what each step gains, and returns the new sum of those changes.
     """
     data, indices, _ = by_column
     for i in range(len(order)):
         k, upcoming = order[i], columns[row_at(order, i + 1)]
-        j, slope, variance, mean = columns[k], facts[k, 0], facts[k, 1], facts[k, 2]
-        total, l1, l2, least, most = facts[k, 3], facts[k, 4], facts[k, 5], facts[k, 6], facts[k, 7]
+        j, slope, variance, mean = columns[k], terms[k, 0], terms[k, 1], terms[k, 2]
+        total, l1, l2, least, most = terms[k, 3], terms[k, 4], terms[k, 5], terms[k, 6], terms[k, 7]
         prefetch_near(data, np.int64(by_column[2][upcoming]))
         prefetch_near(indices, np.int64(by_column[2][upcoming]))
         old, curvature, even, odd = coef[j], variance + l2, 0.0, 0.0
         for entry in stored(by_column, j):
-            even, odd = odd, even + data[entry] * fence(forces[indices[entry]])
-        slope += even + odd - mean * force_sum + l2 * old
+            even, odd = odd, even + data[entry] * fence(slope_changes[indices[entry]])
+        slope += even + odd - mean * change_sum + l2 * old
         new = soft_threshold(old - slope / curvature, l1 / curvature)
         new = min(max(new, least), most)
         change = new - old
         gains[k] = -change * (slope + curvature * change / 2) - l1 * (abs(new) - abs(old))
         if change != 0:
-            coef[j], force_sum = new, force_sum + change * total
+            coef[j], change_sum = new, change_sum + change * total
             for entry in stored(by_column, j):
-                forces[indices[entry]] += change * data[entry] * curvatures[indices[entry]]
-    return force_sum
+                slope_changes[indices[entry]] += change * data[entry] * curvatures[indices[entry]]
+    return change_sum

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import iadd
 from typing import Self
 
 import numpy as np
 
+from fastsgd._batch.newton.active_factors import GramMetric, RootMetric
 from fastsgd._batch.newton.active_set import MetricProx
 from fastsgd._batch.newton.preconditioners.roots import Root, root_of
 from fastsgd._batch.newton.preconditioners.sampling import hessian_in_basis
@@ -16,7 +19,7 @@ from fastsgd._design.table import Table
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.datafit import Envelope
 from fastsgd._objective.passes import Task, run
-from fastsgd._objective.penalty import Problem
+from fastsgd._objective.penalty import Penalty, Problem
 from fastsgd._objective.requests import Snapshot
 
 _WIDEST = 2048  # Beyond it, factoring for every alpha costs more than iterating.
@@ -28,7 +31,7 @@ def suits_gram(dataset: Dataset, problem: Problem) -> bool:
     return problem.loss.constant_hessian and dataset.width <= min(_WIDEST, dataset.n_rows)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Products:
     """X' S X and (y - shifts)' S X over some rows, where S holds their weights."""
 
@@ -51,6 +54,11 @@ class _Products:
         most_rows = max(int(_SLICE_ENTRIES / design.row_entries), _LEAST_SLICE_ROWS)
         return table.total(read, rows, most_rows, design.row_entries / 32)
 
+    def __iadd__(self, other: Self) -> Self:
+        self.gram += other.gram
+        self.with_targets += other.with_targets
+        return self
+
     def __add__(self, other: Self) -> "_Products":
         return _Products(self.gram + other.gram, self.with_targets + other.with_targets)
 
@@ -72,7 +80,7 @@ def _training_products(folds: Sequence[Fold], shifts: Array) -> Iterator[_Produc
                     known[k] = _Products.of(replace(table, weights=other.weights), distinct, shifts)
                 parts.append(known[k])
                 left[rows] = 0.0
-        yield sum(parts, _Products.of(table, np.flatnonzero(left), shifts))
+        yield reduce(iadd, parts, _Products.of(table, np.flatnonzero(left), shifts))
 
 
 class QuadraticPath:
@@ -98,29 +106,46 @@ class QuadraticPath:
 
     def _path(self, dataset: Dataset, products: _Products, alphas: Array) -> Iterator[Array]:
         penalty = self._problem_of(dataset).penalty.over(dataset, self._problem.fit_intercept)
-        free = slice(int(penalty.free.sum()))
-        gram = products.gram[free, free] / dataset.targets.weight
-        pulls = products.with_targets[:, free] / dataset.targets.weight
-        coefs, root = np.zeros_like(pulls), None
-        for alpha in alphas:
-            if root is None or penalty.l2.any():
-                root, steps = self._root(dataset, gram, alpha * penalty.l2[free]), []
-                if not penalty.is_smooth:
-                    steps = [
-                        MetricProx(root.matrix(), root.nearly_singular, coef / root.scale)
-                        for coef in coefs
-                    ]
-            for k, pull in enumerate(pulls):
-                if penalty.is_smooth:
-                    coefs[k] = root.to_move(root.whiten(pull))
-                else:
-                    thresholds = alpha * penalty.l1[free] * root.scale
-                    given = -pull * root.scale, thresholds, penalty.positive[free]
-                    coefs[k] = root.scale * steps[k](np.zeros_like(pull), *given)
+        free, weight = slice(int(penalty.free.sum())), dataset.targets.weight
+        gram, with_targets = products.gram[free, free], products.with_targets[:, free] / weight
+        solve = self._ridge_path if penalty.is_smooth else self._lasso_path
+        for coefs in solve(dataset, gram, with_targets, penalty, alphas):
             model = np.zeros((len(coefs), dataset.width))
             model[:, free] = coefs
             model[:, -1] += self._shifts
             yield model
+
+    def _ridge_path(
+        self, dataset: Dataset, gram: Array, with_targets: Array, penalty: Penalty, alphas: Array
+    ) -> Iterator[Array]:
+        for alpha in alphas:
+            root = self._root(dataset, gram, alpha * penalty.l2[: len(gram)])
+            yield np.array([root.to_move(root.whiten(own)) for own in with_targets])
+
+    def _lasso_path(
+        self, dataset: Dataset, gram: Array, with_targets: Array, penalty: Penalty, alphas: Array
+    ) -> Iterator[Array]:
+        """Without L2 the factor among the active columns lasts from one alpha to the next."""
+        zeros, weight = np.zeros(len(gram)), dataset.targets.weight
+        l1, l2, positive = (
+            part[: len(gram)] for part in (penalty.l1, penalty.l2, penalty.positive)
+        )
+        scale = np.sqrt(weight / np.where(gram.diagonal() > 0, gram.diagonal(), weight))
+
+        def find_root() -> RootMetric:
+            root = self._root(dataset, gram, zeros)
+            return RootMetric((root.matrix() * (scale / root.scale)).T)
+
+        metric = GramMetric(gram, scale / np.sqrt(weight), find_root)
+        coefs, steps = np.zeros_like(with_targets), list[MetricProx]()
+        for alpha in alphas:
+            if not steps or l2.any():
+                steps = [
+                    MetricProx(metric, coef, alpha * l2 * scale**2, positive) for coef in coefs
+                ]
+            for coef, step, own in zip(coefs, steps, with_targets, strict=True):
+                coef[:] = step(zeros, -own * scale, alpha * l1 * scale)
+            yield coefs * scale
 
     def _root(self, dataset: Dataset, gram: Array, ridge: Array) -> Root:
         def remeasure(weak: Array) -> Task[Array]:
@@ -131,5 +156,6 @@ class QuadraticPath:
             return hessian_in_basis(Snapshot(datafit, basis[0]), basis, dataset.table)
 
         offsets = np.append(dataset.centre, 0.0)[: len(gram)]
-        task = root_of(gram.copy(), ridge, gram.diagonal(), offsets, remeasure)
+        hessian = gram / dataset.targets.weight
+        task = root_of(hessian, ridge, hessian.diagonal().copy(), offsets, remeasure)
         return run(dataset.source, [task])[0]

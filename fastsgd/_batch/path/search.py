@@ -13,11 +13,12 @@ from fastsgd._batch.path.folds import Fold
 from fastsgd._batch.path.grid import alpha_range, constant_model, measured
 from fastsgd._batch.path.iterative import IterativePath, ProblemOf
 from fastsgd._batch.path.quadratic import QuadraticPath, suits_gram
+from fastsgd._batch.path.wide_lasso import WideLassoPath, suits_working_sets
 from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.penalty import Problem
 
-Path: TypeAlias = IterativePath | QuadraticPath
+Path: TypeAlias = IterativePath | QuadraticPath | WideLassoPath
 
 _FOLDS_AT_ONCE = 11  # Ten and the whole table. More would cost memory, and save little.
 # Models share one read of a fold until they have so many coefficients, or outputs, in all.
@@ -94,6 +95,8 @@ class Search:
     def _path(self, folds: Sequence[Fold]) -> Path:
         if suits_gram(self.dataset, self.problem):
             return QuadraticPath(folds, self.problem, self.problem_of)
+        if suits_working_sets(self.dataset, self.problem):
+            return WideLassoPath(folds, self.problem_of)
         return IterativePath(folds, self.problem_of, self.options, self.max_epochs)
 
     @cached_property

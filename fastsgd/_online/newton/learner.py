@@ -154,6 +154,9 @@ def _lasso(state: Array, l1: float) -> Array:
     root, scale = _standardised_root(state)
     d, zeros = len(scale) - 1, np.zeros(len(scale))
     thresholds = np.append(state[STATS, WEIGHT] * l1 * scale[:d], 0.0)
-    model = MetricProx(RootMetric(root.T), zeros)(state[MODEL, : d + 1] / scale, zeros, thresholds) * scale
+    model = (
+        MetricProx(RootMetric(root.T), zeros)(state[MODEL, : d + 1] / scale, zeros, thresholds)
+        * scale
+    )
     model[d] -= state[ORIGIN, :d] @ model[:d]
     return model
