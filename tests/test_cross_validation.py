@@ -16,7 +16,7 @@ from scipy.special import log_softmax
 from sklearn import config_context
 from sklearn.base import is_classifier
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LassoCV, Ridge
+from sklearn.linear_model import LassoCV, LassoLars, Ridge
 from sklearn.metrics import max_error
 from sklearn.model_selection import (
     GridSearchCV,
@@ -124,6 +124,30 @@ def test_collinear_columns_and_a_far_out_row(penalty):
 def test_sparse_rows(n_levels):
     X, y = one_hot_table(300, n_levels)
     assert_equals_plain_fits(X, y, "squared_error", standardize=False, alphas=[1, 1e-3])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"penalty": "l1"},
+        {"penalty": "elasticnet", "fit_intercept": False},
+        {"penalty": "l1", "positive": True, "penalty_factor": np.arange(300) > 2},
+    ],
+    ids=["lasso", "elastic net", "signs and free columns"],
+)
+def test_wide_lasso_path(options):
+    X, y = raw_table(45, 300)
+    Y, alphas = np.column_stack([y, y[::-1]]), [3, 2, 0.01]
+    assert_equals_plain_fits(X, Y, "squared_error", weights=WEIGHTS[:45], alphas=alphas, **options)
+
+
+def test_wide_lasso_path_ends_among_tied_columns_and_without_penalty():
+    X, y = plain_table(30, 40)
+    model = SGDRegressorCV(penalty="l1", alphas=[0.1, 0], cv=2).fit(np.tile(X, 200), y)
+    lasso = LassoLars(0.1).fit(X / X.std(axis=0), y).coef_ / X.std(axis=0)
+    summed = model.coef_path_.reshape(2, 200, 40).sum(axis=1)
+    assert_allclose(summed[0], lasso, atol=1e-7)
+    assert_allclose(np.ptp(X @ summed[1] - y), 0, atol=1e-7)
 
 
 def test_folds_share_dual_coordinate_ascent():

@@ -67,7 +67,7 @@ class MetricProx:
         self._null_moves = np.zeros((len(point), 0))  # Orthonormal, and among the free weights.
         if len(dependent := self._append_all(np.flatnonzero(is_free))):
             directions = self._null_directions(dependent)
-            self._null_moves = np.linalg.qr(directions)[0]
+            self._null_moves = np.linalg.qr(directions)[0] * is_free[:, None]
             point -= directions @ point[dependent]
         point[self._append_all(np.flatnonzero(point * ~is_free))] = 0.0
         self._signs = np.sign(point) * ~is_free
