@@ -12,7 +12,8 @@ import scipy.sparse as sp
 from sklearn.base import is_classifier
 
 from fastsgd._estimator.settings import CONSTRAINTS, NON_NEGATIVE, check_parameter, draw_seed
-from fastsgd._input.inputs import column_names, read_features, read_numbers
+from fastsgd._input.inputs import column_names, read_numbers
+from fastsgd._input.reader import read_features
 from fastsgd._jit.compilation import Array
 from fastsgd._sgd.examples import ExampleDescent
 from fastsgd.nonlinear import check_finite, check_growth, read_examples, reference_loss, span_of

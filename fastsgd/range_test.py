@@ -13,7 +13,7 @@ from fastsgd._design.blocks import Block
 from fastsgd._design.sources import MemorySource
 from fastsgd._estimator.base import BaseSGD
 from fastsgd._estimator.settings import CONSTRAINTS, Settings, check_parameter, draw_seed
-from fastsgd._input.inputs import is_dask, read_block
+from fastsgd._input.inputs import is_dask
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.matrices import entries_per_row
 from fastsgd._sgd.epochs import run_epoch, summed_loss
@@ -141,9 +141,7 @@ class _Bench:
         self._problem, options = settings.problem, settings.options
         self._generator, self._shuffle = np.random.default_rng(seed), options.shuffle
 
-        block = read_block(X, y, sample_weight, estimator._read_targets, 1)
-        if block.is_weightless:
-            raise ValueError("Sample weights must contain at least one non-zero number.")
+        block = estimator._reader(1).source(X, y, sample_weight).block
         targets = estimator._learn_targets(MemorySource(block))
         loss = self._problem.loss
         self._block = block = targets.encode(block, loss)

@@ -2,7 +2,8 @@
 
 Numba would compile a tuple of arrays anew for each length, so columns come as addresses.
 Chunk c holds the rows from edges[c] up to edges[c + 1]. In it, column places[j] of row i is at
-origins[c, j] + i * strides[c, j], and has the type that the empty array ``like`` has.
+origins[c, j] + i * strides[c, j], and has the type of the array ``like``. Where it is NaN, it
+stands for like[j].
 """
 
 from typing import Any
@@ -42,6 +43,12 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(types.int64), generate
+
+
+@helper
+def _filled(like: Array, address: int, index: int, fill: float) -> float:
+    value = _value(like, address, index)
+    return value if value == value else fill
 
 
 @helper
@@ -86,11 +93,12 @@ def gather_rows(
         for j in range(0, len(places), QUAD):  # Memory serves a few streams faster than one.
             to, at, by = quad_at(places, j), _four(origins[c], j), _four(strides[c], j)
             next_at, next_by = _four(origins[c], j + QUAD), _four(strides[c], j + QUAD)
+            fills = _four(like, j)
             for i in range(first, last):
                 row, copy = row_at(rows, i), out[i & _NOT_NEGATIVE]
                 for k in range(QUAD):
                     _prefetch(next_at[k] + row * next_by[k])
-                    copy[to[k]] = _value(like, at[k] + row * by[k], 0)
+                    copy[to[k]] = _filled(like, at[k] + row * by[k], 0, fills[k])
         first = last
     return True
 
@@ -99,12 +107,12 @@ def gather_rows(
 
 
 @helper
-def _centred(like: Array, at: Quad, centres: Factors, row: int) -> Factors:
+def _centred(like: Array, at: Quad, fills: Factors, centres: Factors, row: int) -> Factors:
     return (
-        _value(like, at[0], row) - centres[0],
-        _value(like, at[1], row) - centres[1],
-        _value(like, at[2], row) - centres[2],
-        _value(like, at[3], row) - centres[3],
+        _filled(like, at[0], row, fills[0]) - centres[0],
+        _filled(like, at[1], row, fills[1]) - centres[1],
+        _filled(like, at[2], row, fills[2]) - centres[2],
+        _filled(like, at[3], row, fills[3]) - centres[3],
     )
 
 
@@ -133,8 +141,9 @@ def add_column_products(
             to, at, left = quad_at(places, j), _four(origins[c], j), len(places) - j
             centres, (v0, v1, v2, v3) = _picked(centre, to), _picked(vector, to)
             v1, v2, v3 = v1 * (left > 1), v2 * (left > 2), v3 * (left > 3)  # The last repeats.
+            fills = _four(like, j)
             for i in range(len(sums)):
-                x0, x1, x2, x3 = _centred(like, at, centres, first + i)
+                x0, x1, x2, x3 = _centred(like, at, fills, centres, first + i)
                 sums[i] += v0 * x0 + v1 * x1 + v2 * x2 + v3 * x3
 
 
@@ -156,7 +165,7 @@ def add_column_sums(
         last = min(edges[c + 1], stop)
         for j in range(0, len(places), QUAD):
             to, at = quad_at(places, j), _four(origins[c], j)
-            centres = _picked(centre, to)
+            centres, fills = _picked(centre, to), _four(like, j)
             for first in range(max(edges[c], start), last, _CACHED_ROWS):
                 ahead = (first + stop - start) * like.itemsize  # The next call starts there.
                 for offset in range(ahead, ahead + _CACHED_ROWS * like.itemsize, _LINE_BYTES):
@@ -166,7 +175,7 @@ def add_column_sums(
                     some = factors[v, first - start : min(first + _CACHED_ROWS, last) - start]
                     s0 = s1 = s2 = s3 = 0.0
                     for i in range(len(some)):
-                        x0, x1, x2, x3 = _centred(like, at, centres, first + i)
+                        x0, x1, x2, x3 = _centred(like, at, fills, centres, first + i)
                         if v >= n_linear:
                             x0, x1, x2, x3 = x0 * x0, x1 * x1, x2 * x2, x3 * x3
                         f = some[i]

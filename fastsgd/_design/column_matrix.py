@@ -10,11 +10,11 @@ import scipy.sparse as sp
 from fastsgd._design.column_kernels import add_column_products, add_column_sums, gather_rows
 from fastsgd._jit import matrices as _matrices
 from fastsgd._jit.compilation import Array
+from fastsgd._jit.threads import rows_in_cache
 
 # Up to this many entries (32 MB) one copy is cheaper than gathering the rows in every pass.
 COPIED_ENTRIES = 1 << 22
-_TILE_ENTRIES = 1 << 16  # Rows gathered at once stay in L2,
-_LEAST_TILE_ROWS = 256  # unless that leaves too short a run in each column for the prefetcher.
+_LEAST_TILE_ROWS = 256  # Fewer leave too short a run in each column for the prefetcher.
 
 
 def is_long(n_rows: int, n_columns: int) -> bool:
@@ -27,42 +27,58 @@ def is_readable(values: Array) -> bool:
     return values.dtype.isnative and values.dtype.char in "?bBhHiIlLqQfd"
 
 
-class Indicators(NamedTuple):
-    """The one-hot columns of a categorical column."""
+def joined(chunks: list[Array]) -> Array:
+    return chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
 
-    codes: Array  # -1 for a row with none of the levels
-    n_levels: int
+
+class Numbers(NamedTuple):
+    """The column at ``place``, in readable chunks of one type. NaN in them stands for ``fill``."""
+
+    place: int
+    chunks: list[Array]
+    fill: float = np.nan
+
+    def filled(self, n_rows: int) -> Array:
+        values = joined(self.chunks)
+        return np.where(np.isnan(values), np.float64(self.fill), values)
+
+
+class Indicators(NamedTuple):
+    """Columns of which a row has at most one: row i has ``values[i]`` at ``places[codes[i]]``."""
+
+    places: Array  # -1 for none
+    codes: Array
+    values: Array | None = None  # None if all are one
 
 
 class ColumnMatrix:
-    """Each column is a list of readable arrays, its chunks, or else `Indicators`."""
+    """A matrix whose ``entries`` are `Numbers` and `Indicators`."""
 
-    def __init__(self, columns: list[Any], n_rows: int, dtype: Any) -> None:
-        self._columns = columns  # They keep the addresses valid.
-        self._indicators: list[tuple[int, Indicators]] = []
-        by_type: dict[np.dtype, dict[int, list[Array]]] = defaultdict(dict)
-        width = 0
-        for column in columns:
-            if isinstance(column, Indicators):
-                self._indicators.append((width, column))
-                width += column.n_levels
-            else:
-                by_type[column[0].dtype][width] = column
-                width += 1
+    def __init__(self, entries: list[Any], shape: tuple[int, int], dtype: Any) -> None:
+        self._entries = entries  # They keep the addresses valid.
+        self.indicators = [entry for entry in entries if isinstance(entry, Indicators)]
+        by_type: dict[np.dtype, list[Numbers]] = defaultdict(list)
+        for entry in entries:
+            if isinstance(entry, Numbers):
+                by_type[entry.chunks[0].dtype].append(entry)
         self._groups = [_addresses(kind, group) for kind, group in by_type.items()]
-        self.shape, self.dtype, self.nnz = (n_rows, width), np.dtype(dtype), n_rows * width
-        self.tile_rows = max(_TILE_ENTRIES // width, _LEAST_TILE_ROWS)
-        self.is_contiguous = not self._indicators and all(
+        self.shape, self.dtype, self.nnz = shape, np.dtype(dtype), shape[0] * shape[1]
+        self.tile_rows = rows_in_cache(shape[1], _LEAST_TILE_ROWS)
+        self.is_contiguous = not self.indicators and all(
             np.all(strides == like.itemsize) for like, _, _, strides, _ in self._groups
         )
 
     @classmethod
     def of_array(cls, X: Array) -> Self:
         dtype = np.float32 if np.can_cast(X.dtype, np.float32) else np.float64
-        return cls([[column] for column in X.T], len(X), dtype)
+        return cls([Numbers(j, [column]) for j, column in enumerate(X.T)], X.shape, dtype)
+
+    def with_fills(self, fills: Array) -> Self:
+        entries = [entry._replace(fill=fills[entry.place]) for entry in self._entries]
+        return type(self)(entries, self.shape, self.dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._columns, self.shape[0], self.dtype)  # A copy has new addresses.
+        return type(self), (self._entries, self.shape, self.dtype)  # A copy has new addresses.
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -78,11 +94,14 @@ class ColumnMatrix:
         rows = np.ascontiguousarray(rows, np.int64)
         for start in range(0, len(rows), self.tile_rows):
             some, tile = rows[start : start + self.tile_rows], out[start : start + self.tile_rows]
+            if self.indicators:
+                tile[:] = 0
             for group in self._groups:
                 if not gather_rows(*group, some, tile):
                     raise IndexError(f"A row lies outside 0 to {self.shape[0] - 1}.")
-            for first, (codes, n_levels) in self._indicators:
-                tile[:, first : first + n_levels] = (np.arange(n_levels)[:, None] == codes[some]).T
+            for places, codes, values in self.indicators:
+                known = np.flatnonzero((columns := places[codes[some]]) >= 0)
+                tile[known, columns[known]] = 1 if values is None else values[some[known]]
         return out
 
     def as_one_type(self) -> tuple[Array, ...] | None:
@@ -109,6 +128,21 @@ class ColumnMatrix:
                 like, places, origins, edges, centre, rows.start, rows.stop, factors, n_linear, sums
             )
 
+    def totals(self, weights: Array) -> Array:
+        """Return ``weights @ X``. Empty weights are all one."""
+        weights = weights if len(weights) else np.ones(len(self))
+        if not self.is_contiguous:
+            return sum(np.einsum("i,ij->j", weights[rows], tile) for rows, tile in self.tiles())
+        sums, origin = np.zeros((1, self.shape[1])), np.zeros(self.shape[1])
+        for rows in self.spans():
+            self.add_sums(rows, origin, weights[None, rows], 1, sums)
+        return sums[0]
+
+    def spans(self) -> Iterator[slice]:
+        """Yield runs of rows so short that a number for each stays in the cache."""
+        step = rows_in_cache(2)
+        return (slice(k, min(k + step, len(self))) for k in range(0, len(self), step))
+
     def tiles(self) -> Iterator[tuple[slice, Array]]:
         """Yield all rows in order, a few at a time. Each tile overwrites the last."""
         buffer = np.empty((self.tile_rows, self.shape[1]), self.dtype)
@@ -123,14 +157,16 @@ def refuse_non_finite(X: Any, names: Any) -> None:
         _matrices.refuse_non_finite(rows if sp.issparse(rows) else _matrices.as_matrix(rows), names)
 
 
-def _addresses(dtype: np.dtype, columns: dict[int, list[Array]]) -> tuple[Array, ...]:
+def _addresses(dtype: np.dtype, columns: list[Numbers]) -> tuple[Array, ...]:
     """Return the first arguments of `gather_rows`, with all columns cut at the same rows."""
-    bounds = [np.cumsum([0, *map(len, chunks)]) for chunks in columns.values()]
+    bounds = [np.cumsum([0, *map(len, chunks)]) for _, chunks, _ in columns]
     edges = np.unique(np.concatenate(bounds))
     origins, strides = np.empty((2, len(edges) - 1, len(columns)), np.int64)
-    for j, (chunks, own) in enumerate(zip(columns.values(), bounds, strict=True)):
+    for j, ((_, chunks, _), own) in enumerate(zip(columns, bounds, strict=True)):
         holder = np.searchsorted(own, edges[:-1], "right") - 1
         address, stride = np.array([(chunk.ctypes.data, *chunk.strides) for chunk in chunks]).T
         origins[:, j], strides[:, j] = (address - own[:-1] * stride)[holder], stride[holder]
-    like = np.empty(0, np.uint8 if dtype.kind == "b" else dtype)
-    return like, np.array(list(columns)), origins, strides, edges
+    like = np.zeros(len(columns), np.uint8 if dtype.kind == "b" else dtype)
+    if dtype.kind == "f":
+        like[:] = [column.fill for column in columns]
+    return like, np.array([column.place for column in columns]), origins, strides, edges

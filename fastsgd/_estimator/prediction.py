@@ -14,18 +14,15 @@ from fastsgd._design.design import FEW_VECTORS
 from fastsgd._design.sources import Source
 from fastsgd._estimator.model import Model
 from fastsgd._input.encoding import Encoding
-from fastsgd._input.frame_reader import reader_of
-from fastsgd._input.frames import column_names, is_dask
-from fastsgd._input.inputs import read_features
-from fastsgd._input.levels import Levels, SourceNames
-from fastsgd._input.reader import check_columns
+from fastsgd._input.frames import Frame, is_dask
+from fastsgd._input.inputs import read_array
+from fastsgd._input.reader import check_columns, frame_features
 from fastsgd._input.single_rows import is_clean_sparse_row, is_few_clean_rows
 from fastsgd._jit.compilation import Array, Kernel, Output
 from fastsgd._jit.matrices import Matrix, as_contiguous
 from fastsgd._jit.rows import Rows
 
 _CONVERTED_ENTRIES = 1 << 18
-_SUMMED_ROWS = 1 << 15  # Their margins stay in L2 while column after column is added.
 
 
 def from_margins(model: Model, owner: str, X: Any, finish: Callable[[Array], Array]) -> Any:
@@ -37,10 +34,10 @@ def from_margins(model: Model, owner: str, X: Any, finish: Callable[[Array], Arr
         from fastsgd._input.dask_source import empty_like, map_rows
 
         check_columns(owner, encoding, empty_like(X))
-        function = partial(_apply, model.coef, model.intercept, finish, encoding.levels)
+        function = partial(_apply, model.coef, model.intercept, finish, encoding)
         return map_rows(function, X, finish(np.empty((0, len(model.intercept)))))
     features, names = (
-        (X, None) if is_clean_sparse_row(X, encoding) else _features(owner, encoding, X)
+        (X, None) if is_clean_sparse_row(X, encoding) else _features(encoding, X, owner)
     )
     # For sparse rows, building the coefficients would cost far more than they do.
     is_unbuilt = model.known_coef is None and sp.issparse(features)
@@ -50,35 +47,30 @@ def from_margins(model: Model, owner: str, X: Any, finish: Callable[[Array], Arr
 
 
 def score(model: Model, source: Source, targets: Any, finish: Callable[[Array], Array]) -> float:
-    predict = partial(_apply, model.coef, model.intercept, finish, {})
-    return targets.score(source.total(_score_terms, targets, predict))
+    return targets.score(source.total(_score_terms, targets, model.coef, model.intercept, finish))
 
 
-def _features(owner: str, encoding: Encoding, X: Any) -> tuple[Matrix, Any]:
-    if column_names(X) is not None:
-        check_columns(owner, encoding, X)
-    features, names = read_for_margins(X, encoding.levels)
-    if names is None:
-        check_columns(owner, encoding, features)
-    return features, names
+def _features(encoding: Encoding, X: Any, owner: str | None = None) -> tuple[Matrix, Any]:
+    """Return the matrix and the names of its columns. With an ``owner``, check those first."""
+    frame = Frame.of(X, in_place=True)
+    # BLAS reads an array in any order where it lies.
+    table = frame.native if frame else read_array(X) if encoding.is_plain else X
+    if owner:
+        check_columns(owner, encoding, table)
+    return frame_features(frame, encoding) if frame else (table, None)
 
 
 def _apply(
-    coef: Any, intercept: Array, finish: Callable[[Array], Array], levels: Levels, X: Any
+    coef: Any, intercept: Array, finish: Callable[[Array], Array], encoding: Encoding, X: Any
 ) -> Array:
-    features, names = read_for_margins(X, levels)
+    features, names = _features(encoding, X)
     return finish(margins(features, coef, intercept, names))
 
 
-def _score_terms(block: Block, targets: Any, predict: Callable[[Any], Array]) -> list[Array]:
-    return targets.score_terms(block, predict(block.X))
-
-
-def read_for_margins(X: Any, levels: Levels) -> tuple[Matrix, Any]:
-    """Return the features and their names. BLAS reads an array in any order where it lies."""
-    reader = reader_of(X)
-    features = read_features(reader or X, levels, in_place=reader is not None)
-    return features, reader and SourceNames(reader.names, levels)
+def _score_terms(
+    block: Block, targets: Any, coef: Any, intercept: Array, finish: Callable[[Array], Array]
+) -> list[Array]:
+    return targets.score_terms(block, finish(margins(block.X, coef, intercept, block.names)))
 
 
 @np.errstate(all="ignore")
@@ -115,8 +107,7 @@ def _is_few(coef: Any, width: int) -> bool:
 def _dense_products(X: Matrix, coef: Array) -> Array:
     if isinstance(X, ColumnMatrix):
         centre, vectors = np.zeros(X.shape[1]), as_contiguous(coef, np.float64)
-        spans = (slice(k, min(k + _SUMMED_ROWS, len(X))) for k in range(0, len(X), _SUMMED_ROWS))
-        return np.concatenate([X.products(rows, centre, vectors).T for rows in spans])
+        return np.concatenate([X.products(rows, centre, vectors).T for rows in X.spans()])
     if sp.issparse(X):
         # SciPy would first copy the coefficients of several outputs into column order.
         if len(coef) > 1 and X.nnz < X.shape[1] == coef.shape[1]:

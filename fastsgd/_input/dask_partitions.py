@@ -1,5 +1,6 @@
 """Cutting the targets and the weights at the same rows as a Dask X."""
 
+import re
 from bisect import bisect_left, bisect_right
 from itertools import accumulate, pairwise
 from typing import Any
@@ -10,8 +11,12 @@ import numpy as np
 
 from fastsgd._input.frames import as_frame, is_dask
 
+# The tasks that give out a shuffled frame. Those that reorder an array do so as they are told.
+_SHUFFLE = re.compile("(disk|task|simple|p2p)shuffle|hashjoinp2p|shuffle-barrier")
+_CURE = 'Pass columns of one Dask frame, as in fit(frame[features], frame["target"]).'
 
-def whole_rows(data: Any) -> Any:
+
+def _whole_rows(data: Any) -> Any:
     if not isinstance(data, da.Array) or data.ndim < 2 or data.numblocks[1] == 1:
         return data
     return data.rechunk({1: -1})
@@ -19,7 +24,7 @@ def whole_rows(data: Any) -> Any:
 
 def partitions(data: Any) -> list[Any]:
     if isinstance(data, da.Array):
-        return list(np.ravel(whole_rows(data).to_delayed()))
+        return list(np.ravel(_whole_rows(data).to_delayed()))
     # Optimised apart, columns of one frame get other partitions, and after a shuffle other orders.
     return data.to_delayed(optimize_graph=False)
 
@@ -30,6 +35,7 @@ def aligned_partitions(X: Any, **columns: Any) -> list[list[Any]]:
     Those may be Dask collections, data in memory, a number or None.
     """
     tables = {"X": X, **columns}
+    _check_order_is_shared(tables)
     parts = {name: partitions(table) for name, table in tables.items() if is_dask(table)}
     (lengths,) = dask.compute({name: _lengths(tables[name], parts[name]) for name in parts})
     wanted, aligned = lengths["X"], []
@@ -47,6 +53,54 @@ def aligned_partitions(X: Any, **columns: Any) -> list[list[Any]]:
         else:
             aligned.append(parts[name] if given == wanted else _recut(parts[name], given, wanted))
     return aligned
+
+
+def _check_order_is_shared(tables: dict[str, Any]) -> None:
+    """After a shuffle, rows are in step only with others that come out of the same one."""
+    given = {
+        name: table for name, table in tables.items() if not (table is None or np.isscalar(table))
+    }
+    shuffles = {name: _shuffles(table) for name, table in given.items()}
+    for name, table in given.items():
+        if shuffles[name] != shuffles["X"]:
+            raise ValueError(
+                f"The rows of X and {name} cannot be paired: Dask orders them anew after each "
+                f"merge, shuffle or sort. {_CURE}"
+            )
+        if not (is_dask(table) or hasattr(table, "iloc")) and _was_sorted(tables["X"]):
+            raise ValueError(
+                f"from_pandas has sorted the rows of X by their index, and {name} has none to pair "
+                f"them by. Pass sort=False to from_pandas. Or: {_CURE}"
+            )
+
+
+def _shuffles(table: Any) -> set[Any]:
+    """Return the keys of its tasks that leave the order of rows to chance."""
+    keys = table.__dask_graph__() if is_dask(table) else ()
+    return {key for key in keys if _SHUFFLE.search(key[0] if isinstance(key, tuple) else str(key))}
+
+
+def _was_sorted(table: Any) -> bool:
+    """Whether it comes from a pandas object whose rows Dask put in another order."""
+    if isinstance(table, da.Array):
+        return False
+    from dask.dataframe.dask_expr.io import FromPandas
+
+    sources = table.expr.find_operations(FromPandas)
+    return any(
+        s.sort and not s.operand("frame")._data.index.is_monotonic_increasing for s in sources
+    )
+
+
+def check_indexes(**parts: Any) -> None:
+    """Refuse the partitions of pandas objects that are to be paired, if their indexes differ."""
+    indexes = [(name, part.index) for name, part in parts.items() if hasattr(part, "iloc")]
+    for name, index in indexes[1:]:
+        if not index.equals(indexes[0][1]):
+            raise ValueError(
+                f"{indexes[0][0]} and {name} have different indexes, so their rows may be out of "
+                f"step. {_CURE} If the positions are right, pass {name}.values."
+            )
 
 
 def _lengths(table: Any, parts: list[Any]) -> list[Any]:

@@ -1,21 +1,16 @@
-"""Turning what the caller holds into checked blocks."""
+"""Arrays, sparse matrices, numeric targets and weights, checked."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 from sklearn.utils import check_array
 
-from fastsgd._design.blocks import Block
 from fastsgd._design.column_matrix import ColumnMatrix, is_long, is_readable
-from fastsgd._input.frame_reader import reader_of
-from fastsgd._input.frames import as_frame, warn_if_rows_are_reordered
+from fastsgd._input.frames import as_frame, without_dictionaries
 from fastsgd._input.frames import column_names as column_names
 from fastsgd._input.frames import is_dask as is_dask
-from fastsgd._input.levels import Levels, SourceNames, widths
-from fastsgd._input.numbers import as_floats
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.matrices import (
     NO_VALUES,
@@ -25,59 +20,14 @@ from fastsgd._jit.matrices import (
     check_sparse_structure,
 )
 
-
-def read_block(
-    X: Any,
-    y: Any,
-    sample_weight: Any,
-    read_targets: Callable[[Any], Array],
-    n_threads: int,
-    levels: Levels | None = None,
-    in_place: bool = False,
-) -> Block:
-    """Check everything but the finiteness of X, which the first pass over it reveals for free.
-
-    ``levels`` and ``in_place`` are those of `read_features`.
-    """
-    if y is None:
-        raise ValueError("This estimator requires y to be passed, but the target y is None.")
-    names = None
-    if reader := reader_of(X):
-        levels = reader.survey().levels() if levels is None else levels
-        X, names = reader.native, SourceNames(reader.names, levels)
-    matrix, targets = read_features(reader or X, levels, in_place), read_targets(y)
-    if isinstance(matrix, np.ndarray):
-        matrix = as_matrix(matrix)
-    if len(targets) != matrix.shape[0]:
-        raise ValueError(
-            "Found input variables with inconsistent numbers of samples: "
-            f"X has {matrix.shape[0]} rows and y has {len(targets)}. Give one target for each row."
-        )
-    weights = read_weights(sample_weight, len(targets))
-    if type(y) is not np.ndarray or sample_weight is not None:
-        warn_if_rows_are_reordered(X=X, y=y, sample_weight=sample_weight)
-    block = Block(matrix, targets, weights, n_threads=n_threads, names=names)
-    if levels:
-        counts = widths(levels, len(names.names))
-        block.number_columns = np.delete(np.cumsum(counts) - counts, list(levels))
-    return block
+_NAT_AS_FLOAT = float(np.iinfo(np.int64).min)
 
 
-def read_features(X: Any, levels: Levels | None = None, in_place: bool = False) -> Matrix:
+def read_array(X: Any, in_place: bool = False) -> Matrix:
     """Return X as a numeric array or a checked CSR matrix, with at least one row and column.
 
-    The categorical columns of a frame are coded by ``levels``, or else by their own. With
-    ``in_place``, a long table that is stored by column becomes a `ColumnMatrix`.
+    With ``in_place``, a long array that is stored by column becomes a `ColumnMatrix`.
     """
-    if type(X) is not np.ndarray and (reader := reader_of(X)):
-        return reader.matrix(reader.survey().levels() if levels is None else levels, in_place)
-    if type(X) is not np.ndarray and as_frame(X) is not None:
-        return as_floats(X, "X", ensure_2d=True)  # Refuses an empty frame.
-    if levels:
-        raise ValueError(
-            "The model was fitted on a frame with categorical columns, so X must be a frame "
-            f"with the same columns; got {type(X).__name__}."
-        )
     if type(X) is not np.ndarray:
         if sp.issparse(X):
             return _read_sparse(X)
@@ -85,10 +35,29 @@ def read_features(X: Any, levels: Levels | None = None, in_place: bool = False) 
             raise ValueError("X has masked (missing) values. Drop those rows or fill them in.")
     array = np.asarray(X)
     if not (array.ndim == 2 and array.size and array.dtype.kind in "biuf"):
-        return as_floats(X, "X", ensure_2d=True)
+        return _as_floats(X, "X", ensure_2d=True)
     if in_place and is_long(*array.shape) and not array.flags.c_contiguous and is_readable(array):
         return ColumnMatrix.of_array(array)
     return array
+
+
+def _as_floats(values: Any, name: str, ensure_2d: bool = False) -> Array:
+    """Return a float32 or float64 array, in which NaT and nulls are NaN."""
+    options = {"ensure_2d": ensure_2d, "ensure_all_finite": False, "input_name": name}
+    try:
+        floats = check_array(values, dtype=[np.float64, np.float32], **options)
+    except ValueError as error:
+        if "could not convert" not in str(error):
+            raise
+        cure = (
+            "Pass a data frame, whose text is read as levels"
+            if ensure_2d
+            else "Correct or drop those rows"
+        )
+        raise ValueError(f"{name} must hold numbers, but {error}. {cure}.") from error
+    if floats.min() <= _NAT_AS_FLOAT and np.asarray(values).dtype.kind in "mMO":
+        return np.where(floats == _NAT_AS_FLOAT, np.nan, floats)
+    return floats
 
 
 def _read_sparse(X: Any) -> Matrix:
@@ -109,7 +78,7 @@ def read_numbers(values: Any, name: str) -> Array:
     if np.ma.is_masked(values):
         raise ValueError(f"{name} has masked (missing) values. Drop those rows.")
     as_frame(values)  # Refuses a lazy frame.
-    numbers = as_floats(values, name)
+    numbers = _as_floats(without_dictionaries(values), name)
     if not np.isfinite(numbers).all():
         fault = "NaN (a missing value)" if np.isnan(numbers).any() else "infinity"
         raise ValueError(f"Input {name} contains {fault}. Drop or correct those rows.")

@@ -9,7 +9,7 @@ from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from fastsgd._design.label_matrix import LabelMatrix
-from fastsgd._input.frames import as_frame
+from fastsgd._input.frames import as_frame, without_dictionaries
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.matrices import check_sparse_structure
 
@@ -62,7 +62,7 @@ def _as_array(y: Any) -> Array:
     """Convert without scikit-learn, which takes nullable integers through float64."""
     if np.ma.is_masked(y):
         raise ValueError("y has masked (missing) values. Drop rows without a label.")
-    frame = as_frame(y)
+    frame = as_frame(y := without_dictionaries(y))
     if frame is not None and frame.shape[1] == 1:
         return np.asarray(next(frame.iter_columns()).to_native())[:, None]
     labels = np.asarray(y)

@@ -1,193 +1,186 @@
-"""Categorical columns: their values as codes, and the levels that a model knows."""
+"""The term of a categorical column, and the one identity of each of its levels."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Self, TypeAlias
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice, repeat
+from typing import Any, Self
 
 import numpy as np
 
+from fastsgd._design.column_matrix import Indicators
+from fastsgd._input.columns import CATEGORY, TEXT, Column
+from fastsgd._input.summary import ColumnSummary
+from fastsgd._input.terms import Run, warn_of_batch
+from fastsgd._input.text import are_alike, as_level, is_gap, loose_key, refuse_measurements
 from fastsgd._jit.compilation import Array
 
-# For the position of each categorical column, the number of each of its levels, in order.
-# A level is text, a number, or None for a missing value. Models are pickled with this.
-Levels: TypeAlias = dict[int, dict[Any, int]]
+_PLAIN_TYPES = str, int, float, bool
 
 
-@dataclass(frozen=True)
-class Codes:
-    """A column in which row i holds ``values[codes[i]]``. The last value, at -1, is None."""
+class Vocabulary:
+    """The place of each level: text, a number, or None for a gap.
 
-    codes: Array
-    values: list[Any]
-    declared: bool  # whether the column's type lists the values
-    renamed: bool  # whether some values are neither text nor numbers, and go by their text
+    After a level come the other spellings of it that were learnt. Keys are only ever added, so
+    a term and its extensions share one vocabulary, and a new level costs the same however many
+    there are.
+    """
+
+    def __init__(self, places: dict[Any, int]) -> None:
+        self.places = places
+        self._by_loose_key: dict[Any, list[Any]] = {}
+        self._n_indexed = 0
+        self._has_numbers = False
+
+    def alike(self, level: Any) -> list[Any]:
+        """Return the keys that equal a level but for their type or letter case."""
+        self._index()
+        return [
+            key for key in self._by_loose_key.get(loose_key(level), ()) if are_alike(level, key)
+        ]
+
+    def has_numbers(self) -> bool:
+        """Whether any key is a number, or text that reads as one."""
+        self._index()
+        return self._has_numbers
+
+    def _index(self) -> None:
+        count = len(self.places)
+        for key in islice(reversed(self.places), count - self._n_indexed):
+            self._by_loose_key.setdefault(loose := loose_key(key), []).append(key)
+            self._has_numbers |= isinstance(loose, int | float)
+        self._n_indexed = count
+
+
+@dataclass(frozen=True, slots=True)
+class Levels:
+    """It owns the first ``n_keys`` of the vocabulary, whose places go up to ``last_place``."""
+
+    kind: str  # `CATEGORY` if the column was declared one, else `TEXT`
+    vocabulary: Vocabulary
+    n_keys: int = 0
+    last_place: int = -1
+    is_renamed: bool = False  # Some values are neither text nor numbers, and go by their text.
+    n_rows: int = 0  # that it has learnt from
 
     @classmethod
-    def of(cls, column: Any) -> Self:
-        """Read a narwhals series of any type."""
-        native = column.to_native()
-        if hasattr(native, "iloc"):
-            codes, values, declared = _pandas_codes(native)
-        elif column.implementation.is_polars():
-            codes, values, declared = _polars_codes(native)
-        else:
-            codes, values, declared = _arrow_codes(column.to_arrow())
-        renamed = not set(map(type, values)) <= {str, int, bool}
-        if renamed:
-            plain = list(map(_plain, values))
-            renamed = any(
-                type(new) is str and not isinstance(old, str)
-                for old, new in zip(values, plain, strict=True)
-            )
-            values = plain
-        return cls(codes, [*values, None], declared, renamed)
+    def first(cls, kind: str, missing: int | None) -> Self:
+        """``missing`` is the place of a coefficient that the gaps already have."""
+        if missing is None:
+            return cls(kind, Vocabulary({}))
+        return cls(kind, Vocabulary({None: missing}), 1, missing)
 
-    @cached_property
-    def present(self) -> list[Any]:
-        """The values that some row holds."""
-        seen = np.zeros(len(self.values), bool)
-        seen[self.codes] = True
-        return [self.values[k] for k in np.flatnonzero(seen)]
+    @classmethod
+    def restored(cls, saved: dict[str, Any]) -> Self:
+        places = dict(saved["places"])
+        size = len(places), max(places.values())
+        return cls(saved["kind"], Vocabulary(places), *size, saved["is_renamed"], saved["n_rows"])
 
-    @property
-    def has_gaps(self) -> bool:
-        return None in self.present if None in self.values[:-1] else bool(self.codes.min() < 0)
+    def saved(self) -> dict[str, Any]:
+        notes = {"kind": self.kind, "is_renamed": self.is_renamed, "n_rows": self.n_rows}
+        return notes | {"places": self.places()}
 
-    def numbers_in(self, levels: dict[Any, int], name: Any) -> Array:
-        """Return the number of each row's level, or -1 if it is not among ``levels``."""
-        numbers = [levels.get(value, -1) for value in self.values]
-        if numbers[:-1] == list(range(len(numbers) - 1)) and numbers[-1] < 0:
-            return self.codes
-        if max(numbers[:-1], default=0) < 0:  # Nothing matches: perhaps 7 stands for "7".
-            known, given = _kinds(levels), _kinds(self.present)
-            if known and given and not known & given:
-                raise ValueError(
-                    f"Column {name!r} of X holds {given.pop()}, but its levels in fit were "
-                    f"{known.pop()}. Give it the type that it had then."
-                )
-        return np.array(numbers, np.min_scalar_type(-len(levels) - 1)).take(self.codes)
+    def places(self) -> dict[Any, int]:
+        return dict(islice(self.vocabulary.places.items(), self.n_keys))
 
+    def extended(self, seen: ColumnSummary, free: Iterator[int]) -> Self:
+        """New levels come in their declared order or else sorted, and the gap after them."""
+        vocabulary = self.vocabulary
+        if len(vocabulary.places) != self.n_keys:  # A failed call or a copy has added its own.
+            vocabulary = Vocabulary(self.places())
+        places, last = vocabulary.places, self.last_place
+        n_rows = self.n_rows + seen.n_rows
+        unknown = {value: as_level(value) for value in seen.values if value not in places}
+        if not unknown:
+            return replace(self, vocabulary=vocabulary, n_rows=n_rows)
+        for value in unknown:
+            if isinstance(value, str) and type(value) is not str and str(value) in places:
+                unknown[value] = str(value)  # Release 0.2 knew an enum's member by this text.
+        new = [level for level in dict.fromkeys(unknown.values()) if level not in places]
+        new.sort(key=(lambda level: level is None) if seen.order else _sort_key)
+        twins = _twins(new, vocabulary, seen)
+        for level in new:
+            if level not in twins:
+                places[level] = last = next(free)
+        for spelling, level in (*twins.items(), *unknown.items()):
+            if type(spelling) in _PLAIN_TYPES and spelling == spelling:
+                places.setdefault(spelling, places[level])
+        # Each time that they double, since the first chunks may have been too small to tell.
+        if self.kind == TEXT and len(places).bit_length() > self.n_keys.bit_length():
+            refuse_measurements(seen.name, places, n_rows)
+        is_renamed = self.is_renamed or any(
+            type(level) is str and not isinstance(value, str) for value, level in unknown.items()
+        )
+        return type(self)(self.kind, vocabulary, len(places), last, is_renamed, n_rows)
 
-def _kinds(values: Any) -> set[str]:
-    return {"text" if type(value) is str else "numbers" for value in values if value is not None}
+    def entries(self, column: Column) -> list[Any]:
+        codes, values = column.codes
+        known = map(self.vocabulary.places.get, values, repeat(-1))
+        places = np.fromiter(known, np.int64, len(values))
+        for k in np.flatnonzero((places < 0) | (places > self.last_place)).tolist():
+            places[k] = self.place_of(values[k], column.name)
+        if places.max() < 0:
+            self.check_type(column)
+            if 2 * self.n_keys <= self.n_rows:  # Names and ids were mostly new in training too.
+                warn_of_batch(column, "no known level")
+        return [Indicators(places, codes)]
 
+    def check_type(self, column: Column) -> None:
+        """Refuse a column of another type, none of whose values could ever be a level."""
+        if column.kind in (TEXT, CATEGORY) or column.is_blank or self.is_renamed:
+            return
+        if column.times is None and not self.vocabulary.has_numbers():
+            raise column.refusal(TEXT)
 
-def _plain(value: Any) -> Any:
-    value = value.item() if isinstance(value, np.number | np.bool_) else value
-    if value is None or type(value) in (int, bool, float):
-        return value if value == value else None
-    return str(value)
+    def place_of(self, value: Any, name: Any) -> int:
+        """Return -1 for a level that is really new."""
+        places, level = self.vocabulary.places, as_level(value)
+        for key in (str(value), level) if isinstance(value, str) else (level,):
+            if places.get(key, self.last_place + 1) <= self.last_place:
+                return places[key]
+        keys = [key for key in self.vocabulary.alike(level) if places[key] <= self.last_place]
+        if len(found := {places[key]: key for key in keys}) > 1:
+            raise _ambiguous(name, value, found.values())
+        return next(iter(found), -1)
 
+    def runs(self) -> list[Run]:
+        places: Array = np.fromiter(self.vocabulary.places.values(), np.int64, self.n_keys)
+        return [Run(places, "level")]
 
-def _pandas_codes(column: Any) -> tuple[Array, list[Any], bool]:
-    if column.dtype.name == "category":
-        return column.array.codes, column.array.categories.tolist(), True
-    codes, values = column.array.factorize()
-    return codes, values.tolist(), False
-
-
-def _polars_codes(column: Any) -> tuple[Array, list[Any], bool]:
-    import polars as pl
-
-    if declared := column.dtype == pl.Enum:
-        values, codes = column.dtype.categories, column.to_physical()
-    elif column.null_count() == len(column):
-        return np.full(len(column), -1), [], False
-    else:
-        values = column.drop_nulls().unique()
-        numbers = pl.int_range(len(values), eager=True)
-        codes = column.to_physical().replace_strict(values.to_physical(), numbers, default=None)
-    return codes.cast(pl.Int32).fill_null(-1).to_numpy(), values.to_list(), declared
-
-
-def _arrow_codes(column: Any) -> tuple[Array, list[Any], bool]:
-    encoded = column.dictionary_encode()
-    codes = encoded.indices.cast("int32").fill_null(-1).to_numpy()
-    return codes, encoded.dictionary.to_pylist(), False
-
-
-@dataclass
-class Survey:
-    """What some rows show of the levels. Surveys of chunks add up to that of the table."""
-
-    names: list[Any]
-    library: str  # of the frame
-    values: dict[int, dict[Any, None]]  # for each categorical column, an ordered set
-    declared: set[int]  # the columns whose order comes from their type
-    renamed: set[int]
-    missing: set[int]  # the columns that have gaps, of those that are or may be categorical
-    numeric: set[int]
-
-    def __iadd__(self, other: Self) -> Self:
-        if other.names != self.names:
-            return self  # Reading that chunk will tell what is wrong with its columns.
-        if mixed := self.values.keys() & other.numeric | other.values.keys() & self.numeric:
-            raise ValueError(
-                f"Column {self.names[min(mixed)]!r} of X holds numbers in some chunks and "
-                "categories or text in others. Give it the same type in all of them."
-            )
-        for j, values in other.values.items():
-            is_same = j not in self.values or (
-                j in self.declared and list(self.values[j]) == list(values)
-            )
-            if is_same and j in other.declared:
-                self.declared.add(j)
-            else:
-                self.declared.discard(j)
-            self.values.setdefault(j, {}).update(values)
-        self.renamed |= other.renamed
-        self.missing |= other.missing
-        self.numeric |= other.numeric
-        return self
-
-    def levels(self) -> Levels:
-        """Return declared levels in their order and others sorted, then None if any is missing."""
-        result = {}
-        for j in sorted(self.values):
-            values = list(self.values[j])
-            if j not in self.declared:
-                values.sort(key=lambda value: (type(value) is str, value))
-            result[j] = {level: k for k, level in enumerate(values + [None] * (j in self.missing))}
-        return result
+    def labels(self) -> dict[int, str]:
+        pairs = reversed(self.places().items())  # The first key for a place is its level.
+        return {place: f"_{'nan' if key is None else key}" for key, place in pairs}
 
 
-def widths(levels: Levels, n_columns: int) -> Array:
-    """Return the number of coefficients that each column of a frame stands for."""
-    counts = np.ones(n_columns, np.int64)
-    counts[list(levels)] = [len(known) for known in levels.values()]
-    return counts
+def _sort_key(level: Any) -> tuple[int, Any]:
+    return (2, 0) if level is None else (type(level) is str, level)
 
 
-@dataclass(frozen=True)
-class SourceNames:
-    """For error messages: the name of the frame's column that a coded column comes from."""
+def _twins(new: list[Any], vocabulary: Vocabulary, seen: ColumnSummary) -> dict[Any, Any]:
+    """Return the level that each of some new ones is a spelling of.
 
-    names: list[Any]
-    levels: Levels
+    Text that differs in case is another level if the same rows hold both, or if several would do.
+    """
+    twins, places = {}, vocabulary.places
+    candidates = [level for level in new if not is_gap(level)]
+    for level in candidates if places else ():
+        found = {places[key]: key for key in vocabulary.alike(level)}
+        is_rival = (type(key) is type(level) and key in seen.values for key in found.values())
+        if len(found) == 1 and not any(is_rival):
+            twins[level] = found.popitem()[1]
+        elif len(found) > 1 and type(level) is not str:
+            raise _ambiguous(seen.name, level, found.values())
+    numbers = [level for level in candidates if type(level) is not str and level not in twins]
+    if numbers and len(numbers) < len(candidates):
+        texts = Vocabulary({level: 0 for level in candidates if type(level) is str})
+        for number in numbers:
+            if len(found_texts := texts.alike(number)) > 1:
+                raise _ambiguous(seen.name, number, found_texts)
+            twins.update(zip([number], found_texts, strict=False))
+    return twins
 
-    def __getitem__(self, column: Any) -> Any:
-        ends = np.cumsum(widths(self.levels, len(self.names)))
-        return self.names[np.searchsorted(ends, column, "right")]
 
-
-def n_coefficients(levels: Levels, n_columns: int) -> int:
-    return n_columns + sum(map(len, levels.values())) - len(levels)
-
-
-def recoded(coef: Array, old: Levels, new: Levels, n_columns: int) -> Array:
-    """Return the coefficients for other levels of the same columns. A new level has zero."""
-    parts = np.split(coef, np.cumsum(widths(old, n_columns))[:-1], axis=-1)
-    for j, levels in new.items():
-        places = np.array([old[j].get(level, -1) for level in levels])
-        parts[j] = np.where(places < 0, 0.0, parts[j][..., places])
-    return np.concatenate(parts, axis=-1)
-
-
-def coefficient_names(names: Any, levels: Levels) -> list[str]:
-    result = []
-    for j, name in enumerate(names):
-        if j in levels:
-            result += [f"{name}_{'nan' if level is None else level}" for level in levels[j]]
-        else:
-            result.append(name)
-    return result
+def _ambiguous(name: Any, value: Any, levels: Any) -> ValueError:
+    return ValueError(
+        f"Column {name!r} of X holds {value!r}, which could be any of the levels "
+        f"{sorted(levels, key=repr)}. Give each level one type and one spelling."
+    )

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -12,15 +12,16 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
 from fastsgd._design.blocks import Block
-from fastsgd._design.column_matrix import ColumnMatrix
 from fastsgd._design.sources import MemorySource, Source, StreamSource
-from fastsgd._input.encoding import Encoding
-from fastsgd._input.frame_reader import reader_of
-from fastsgd._input.frames import as_frame, column_names, is_dask
-from fastsgd._input.inputs import read_block
-from fastsgd._input.levels import Survey
+from fastsgd._input.encoding import Encoding, SourceNames
+from fastsgd._input.frames import Frame, as_frame, column_names, is_dask, warn_if_rows_are_reordered
+from fastsgd._input.inputs import read_array, read_weights
+from fastsgd._input.interactions import stated_pairs
 from fastsgd._input.streams import Passes
+from fastsgd._input.summary import Summaries
+from fastsgd._input.terms import Blank
 from fastsgd._jit.compilation import Array
+from fastsgd._jit.matrices import Matrix, as_matrix
 
 
 @dataclass
@@ -36,105 +37,132 @@ class Reader:
     def source(self, X: Any, y: Any, sample_weight: Any, in_place: bool = False) -> Source:
         """Read a whole table, in memory or on Dask."""
         if is_dask(X):
-            from fastsgd._input.dask_source import DaskSource, empty_like, survey_of
+            from fastsgd._input.dask_source import DaskSource
 
-            columns = empty_like(X)
-            if self.encoding is None:
-                self.encoding = _encoding_of(columns, survey_of(X))
-                if len(shape := getattr(y, "shape", ())) == 2 and shape[1] > 1:
-                    self.encoding = replace(self.encoding, label_matrix="dense")
-            check_columns(self.owner, self.encoding, columns)
-            options = self.read_targets, self.n_threads, self.encoding.levels
-            return DaskSource.of(X, y, sample_weight, *options)
-        block = self._block(X, y, sample_weight, None, in_place)
+            return DaskSource.of(self, X, y, sample_weight)
+        block = self.block(X, y, sample_weight, self.encoding is None, in_place)
         if block.is_weightless:
             raise ValueError("Sample weights must contain at least one non-zero number.")
         return MemorySource(block)
 
     def stream(self, source: Callable[[], Iterable[Any]]) -> Source:
-        """The encoding is known after the first pass."""
-        passes: Passes = Passes(source, lambda X, y, s=None: self._block(X, y, s, passes.survey))
-        return StreamSource(passes)
+        """The first pass learns the encoding. Of frames, it gives only targets and weights."""
+        return StreamSource(Passes(source, self))
 
     def chunk(self, X: Any, y: Any, sample_weight: Any) -> Block:
-        """Read the rows of one call of `partial_fit`."""
+        """Read the rows of one call of `partial_fit`. The encoding grows to serve them."""
         if is_dask(X):
             raise TypeError("partial_fit takes rows in memory. Give Dask data to fit.")
-        return self._block(X, y, sample_weight, self._declared_levels(X))
-
-    def _block(
-        self, X: Any, y: Any, sample_weight: Any, survey: Survey | None, in_place: bool = False
-    ) -> Block:
-        frame = None if isinstance(X, np.ndarray) else reader_of(X)
-        if self.encoding is None:
-            survey = survey or (frame.survey() if frame else None)
-            levels = survey.levels() if survey else {}
-        else:
-            levels = self.encoding.levels
-            if frame:  # A wrong name explains more than a wrong type.
-                check_columns(self.owner, self.encoding, X)
-        options = self.read_targets, self.n_threads, levels, in_place
-        block = read_block(frame or X, y, sample_weight, *options)
-        target_names = _as_text(column_names(y)) if block.y.ndim > 1 else None
-        if self.encoding is None:
-            encoding = _encoding_of(X if frame else block.X, survey)
-            self.encoding = replace(
-                encoding, target_names=target_names, label_matrix=_form(y, block.y)
+        if (
+            self.encoding
+            and stated_pairs(self.interactions, self.encoding.names) != self.encoding.pairs
+        ):
+            raise ValueError(
+                "interactions has changed since the model was fitted. Set it back, or start over "
+                "with fit."
             )
-        elif not frame:
-            check_columns(self.owner, self.encoding, block.X)
-        _check_order("y", target_names, self.encoding.target_names)
+        return self.block(X, y, sample_weight, learns=True)
+
+    def block(
+        self, X: Any, y: Any, sample_weight: Any, learns: bool = False, in_place: bool = False
+    ) -> Block:
+        """Check everything but the finiteness of X, which the first pass reveals for free."""
+        frame, block = self.checked(X, y, sample_weight, in_place)
+        if frame is None:
+            return block
+        if learns and self.encoding.terms:
+            encoding = self.encoding.extended(
+                Summaries.of(frame, block.weights, self.encoding.terms)
+            )
+            if encoding.pairs:
+                encoding = encoding.with_pairs(encoding.new_pairs(frame))
+            self.encoding = encoding
+        return self.filled(frame, block)
+
+    def checked(
+        self, X: Any, y: Any, sample_weight: Any, in_place: bool = False
+    ) -> tuple[Frame | None, Block]:
+        """Return the `rows`, held to the columns of earlier ones."""
+        frame, block = self.rows(X, y, sample_weight, in_place)
+        if type(y) is not np.ndarray or sample_weight is not None:
+            warn_if_rows_are_reordered(X=X, y=y, sample_weight=sample_weight)
+        self.hold_to_columns(block.X if frame is None else frame.native, y, block.y)
+        return frame, block
+
+    def rows(
+        self, X: Any, y: Any, sample_weight: Any, in_place: bool = False
+    ) -> tuple[Frame | None, Block]:
+        """Return a frame and a block that still lacks its columns, or None and a whole block."""
+        if y is None:
+            raise ValueError("This estimator requires y to be passed, but the target y is None.")
+        frame = Frame.of(X, in_place)
+        matrix = np.empty((frame.n_rows, 0)) if frame else read_array(X, in_place)
+        targets = self.read_targets(y)
+        if len(targets) != matrix.shape[0]:
+            raise ValueError(
+                f"Found input variables with inconsistent numbers of samples: X has "
+                f"{matrix.shape[0]} rows and y has {len(targets)}. Give one target for each row."
+            )
+        matrix = as_matrix(matrix) if isinstance(matrix, np.ndarray) else matrix
+        weights = read_weights(sample_weight, len(targets))
+        return frame, Block(matrix, targets, weights, n_threads=self.n_threads)
+
+    def filled(self, frame: Frame, block: Block) -> Block:
+        block.X, block.names = frame_features(frame, self.encoding)
+        block.number_columns = self.encoding.number_columns
         return block
 
-    def _declared_levels(self, X: Any) -> Survey | None:
-        """Return the levels that a first chunk declares. Warn of others in a later one."""
-        if (self.encoding and not self.encoding.levels) or (frame := reader_of(X)) is None:
-            return None
-        if self.encoding:
+    def hold_to_columns(self, X: Any, y: Any, targets: Any) -> None:
+        """Note the columns of X and y if these are the first rows, and else check them."""
+        target_names = _as_text(column_names(y)) if targets.ndim > 1 else None
+        if self.encoding is not None:
             check_columns(self.owner, self.encoding, X)
-            for j, levels in self.encoding.levels.items():
-                if new := [value for value in frame.codes(j).present if value not in levels]:
-                    warnings.warn(
-                        f"Column {frame.names[j]!r} of X has the level {new[0]!r}, which the model "
-                        "has no coefficient for and will not learn. Declare all levels in the "
-                        "first call to partial_fit, or use fit_stream.",
-                        stacklevel=6,
-                    )
-            return None
-        survey = frame.survey()
-        if undeclared := survey.values.keys() - survey.declared:
-            raise ValueError(
-                f"partial_fit cannot know all levels of column {frame.names[min(undeclared)]!r} "
-                "from one chunk. Give the column a type that declares them, "
-                "pandas.CategoricalDtype(levels) or polars.Enum(levels), or use fit_stream."
-            )
-        survey.missing = set(survey.values)  # A later chunk may have gaps.
-        return survey
+            _check_order("y", target_names, self.encoding.target_names)
+            return
+        form = None if not sp.issparse(targets) else "sparse" if sp.issparse(y) else "dense"
+        if (frame := as_frame(X)) is None:
+            stated_pairs(self.interactions, None)
+            self.encoding = Encoding(X.shape[1], None, False, target_names, form)
+            return
+        names = _as_text(frame.columns)
+        if names != frame.columns:
+            validate_data(BaseEstimator(), X, skip_check_array=True)  # It refuses a mix with text.
+        self.encoding = Encoding(
+            frame.shape[1],
+            names,
+            names == frame.columns,
+            target_names,
+            form,
+            frame.implementation.value,
+            terms=[Blank()] * frame.shape[1],
+            pairs=stated_pairs(self.interactions, names),
+        )
 
 
-def _form(y: Any, targets: Any) -> str | None:
-    return None if not sp.issparse(targets) else "sparse" if sp.issparse(y) else "dense"
+def frame_features(frame: Frame, encoding: Encoding) -> tuple[Matrix, Any]:
+    """Return the matrix, and the names of its columns for error messages."""
+    return encoding.matrix(frame), frame.names if encoding.is_plain else SourceNames(encoding)
 
 
-def _encoding_of(X: Any, survey: Survey | None) -> Encoding:
-    if (frame := as_frame(X)) is None:
-        return Encoding(X.shape[1])
-    notes = BaseEstimator()
-    validate_data(notes, frame.to_native(), skip_check_array=True)
-    encoding = Encoding(
-        frame.shape[1], _as_text(frame.columns), hasattr(notes, "feature_names_in_")
-    )
-    if survey is None or not (levels := survey.levels()):
-        return encoding
-    return replace(encoding, levels=levels, library=survey.library, renamed=sorted(survey.renamed))
+def read_features(X: Any, in_place: bool = False) -> Matrix:
+    """Return X as a fit on it alone would see it."""
+    reader = Reader("", np.asarray)
+    return reader.block(X, np.zeros(np.shape(X)[:1]), None, True, in_place).X
 
 
 def check_columns(owner: str, encoding: Encoding, X: Any) -> None:
     """Hold X to the number, names and order of the columns, with scikit-learn's messages."""
-    is_plain = type(X) in (np.ndarray, ColumnMatrix) or sp.issparse(X)
-    if is_plain and not encoding.has_text_names and X.shape[1] == encoding.n_columns:
+    if (frame := as_frame(X)) is None:
+        if encoding.takes_arrays and X.shape[1] == encoding.n_columns:
+            return
+        if not encoding.is_plain:
+            raise ValueError(
+                "The model was fitted on a frame with categories, dates, gaps or interactions, so "
+                f"X must be a frame with the same columns; got {type(X).__name__}."
+            )
+    elif encoding.has_text_names and frame.columns == encoding.names:
         return
-    notes, frame = _class_named(owner)(), as_frame(X)
+    notes = _class_named(owner)()
     notes.n_features_in_ = encoding.n_columns
     if encoding.has_text_names:
         notes.feature_names_in_ = np.array(encoding.names, object)

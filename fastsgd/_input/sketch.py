@@ -15,7 +15,7 @@ import numpy as np
 from fastsgd._design.blocks import Block
 from fastsgd._design.label_matrix import LabelMatrix
 from fastsgd._jit.compilation import Array, Kernel, Output
-from fastsgd._jit.matrices import Matrix, entries_per_row
+from fastsgd._jit.matrices import NO_VALUES, Matrix, entries_per_row
 
 # The relative change allowed in each entry: some hundred roundings of float32.
 _ROUNDING = 1e-5
@@ -29,6 +29,11 @@ class Sketch:
     @classmethod
     def of_nothing(cls) -> Self:
         return cls(0, np.zeros((3, 3)))
+
+    @property
+    def lacks_columns(self) -> bool:
+        """Whether some blocks had only targets. The sums over X are then NaN, and never differ."""
+        return bool(np.isnan(self.gram[1, 1]))
 
     def __add__(self, other: Self) -> "Sketch":
         return Sketch(self.n_rows + other.n_rows, self.gram + other.gram)
@@ -44,24 +49,29 @@ class Sketch:
 class Sketcher:
     """The directions, in the units of a first block, so that all columns count alike."""
 
-    def __init__(self, first: Block) -> None:
-        generator = np.random.default_rng(0)
-        targets = _as_numbers(first.y)
-        self._centre = targets[0].copy()
-        self._row_direction = _direction(first.X, generator)
-        self._target_direction = _direction(targets - self._centre, generator)
+    def __init__(self) -> None:
+        self._generator = np.random.default_rng(0)
+        self._centre = self._row_direction = self._target_direction = NO_VALUES
 
     @np.errstate(all="ignore")
     def copy_and_project(self, block: Block) -> tuple[Block, Array]:
         """Return a copy of the block, and its rows' projections. Refuses NaN and infinity."""
-        X, rows = copy_and_project(block.X, self._row_direction)
-        if not np.isfinite(rows.sum()):
-            block.refuse_non_finite()
+        X, rows = block.X, np.full(len(block.y), np.nan)
+        if X.shape[1]:
+            if not len(self._row_direction):
+                self._row_direction = _direction(X, self._generator)
+            X, rows = copy_and_project(X, self._row_direction)
+            if not np.isfinite(rows.sum()):
+                block.refuse_non_finite()
         return replace(block, X=X, y=block.y.copy(), weights=block.weights.copy()), rows
 
     @np.errstate(all="ignore")
     def sketch(self, block: Block, rows: Array) -> Sketch:
-        targets = (_as_numbers(block.y) - self._centre).dot(self._target_direction)
+        targets = _as_numbers(block.y)
+        if not len(self._centre):
+            self._centre = targets[0].copy()
+            self._target_direction = _direction(targets - self._centre, self._generator)
+        targets = (targets - self._centre).dot(self._target_direction)
         terms, weights = (np.ones(len(rows)), rows, targets), block.weights
         weighted = [term * weights for term in terms] if len(weights) else terms
         gram = np.zeros((3, 3))

@@ -102,13 +102,11 @@ def test_an_unseen_level_adds_nothing(form):
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.lists(st.none() | st.text("ab_", max_size=2), min_size=2, max_size=200).filter(any))
 def test_any_text_column_predicts_the_means_of_its_levels(values):
-    targets = np.array(
-        [-1.0 if value is None else len(value) + value.count("a") for value in values]
-    )
+    targets = np.array([len(value) + value.count("a") if value else -1.0 for value in values])
     for library in (pd, pl):
         frame = library.DataFrame({"word": values})
         model = SGDRegressor(alpha=1e-10, tol=1e-12).fit(frame, targets)
-        assert len(model.coef_) == len(set(values))
+        assert len(model.coef_) == len({value or None for value in values})
         assert_allclose(model.predict(frame), targets, atol=1e-5)
 
 
@@ -156,26 +154,6 @@ def test_dask_collects_levels_from_all_partitions(form):
     assert_allclose(model.score(frame, y), EXACT.score(ONE_HOT, y))
 
 
-@pytest.mark.parametrize("form", ["category", "polars enum"])
-def test_partial_fit_takes_declared_levels_and_keeps_one_for_gaps(form):
-    frame, matrix = FORMS[form](), sp.csr_array(np.insert(ONE_HOT, 4, 0, axis=1))
-    coded, plain = SGDRegressor(random_state=0), SGDRegressor(random_state=0)
-    for k in range(0, N, 60):
-        coded = pickle.loads(pickle.dumps(coded.partial_fit(frame[k : k + 60], y[k : k + 60])))
-        plain.partial_fit(matrix[k : k + 60], y[k : k + 60])
-    assert coded.coef_names_.tolist() == [*NAMES[:4], "shop_nan", *NAMES[4:]]
-    assert_allclose(coded.predict(frame), plain.predict(matrix))
-    with pytest.warns(UserWarning, match="'shop' of X has the level 'south'"):
-        coded.partial_fit(FRAME.assign(shop="south"), y)
-
-
-def test_partial_fit_refuses_text_in_its_first_chunk():
-    model = SGDRegressor()
-    with pytest.raises(ValueError, match=r"'shop'.*CategoricalDtype"):
-        model.partial_fit(FRAME, y)
-    assert vars(model) == vars(SGDRegressor())
-
-
 def test_declared_levels_keep_their_order_and_match_by_value():
     frame = pd.DataFrame({"age": pd.Categorical(FRAME["age"], range(9, -1, -1))})
     model = tight().fit(frame, y)
@@ -188,13 +166,12 @@ def test_declared_levels_keep_their_order_and_match_by_value():
 @pytest.mark.parametrize(
     ("X", "message"),
     [
-        (FRAME.assign(shop=3), "'shop' of X holds numbers.*were text"),
+        (FRAME.assign(shop=3), "'shop' of X holds numbers.*fitted on text"),
         (FRAME.assign(age="old"), "'age'.*fitted on numbers"),
-        (FRAME.assign(age=np.nan), "missing value.*'age'"),
+        (FRAME.assign(age=np.inf), "infinity.*'age'"),
         (np.ones((2, 4)), "must be a frame"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:Column 'shop' of X has the level")
 def test_other_columns_than_in_fit_are_named(X, message):
     model = tight().fit(FRAME, y)
     before = learned_state(model)

@@ -14,7 +14,7 @@ from support import raw_table
 from fastsgd import SGDClassifier, SGDRegressor
 from fastsgd._design import column_design, column_matrix
 from fastsgd._design.column_matrix import ColumnMatrix
-from fastsgd._input.inputs import read_features
+from fastsgd._input.reader import read_features
 
 generator = np.random.default_rng(0)
 N = 1500
@@ -31,7 +31,7 @@ y = (X - X.mean(axis=0)) / X.std(axis=0) @ generator.normal(size=8) + generator.
 @pytest.fixture
 def all_tables_are_long(monkeypatch):
     monkeypatch.setattr(column_matrix, "COPIED_ENTRIES", 0)
-    monkeypatch.setattr(column_matrix, "_TILE_ENTRIES", 0)
+    monkeypatch.setattr(column_matrix, "rows_in_cache", lambda *_: 256)
     monkeypatch.setattr(column_design, "_PART_ENTRIES", 5000)
 
 
@@ -106,12 +106,24 @@ def test_a_few_levels_among_many_numbers():
 @pytest.mark.parametrize("library", [pd.DataFrame, pl.DataFrame, pa.table])
 @pytest.mark.parametrize("value", [1.5, True])
 @pytest.mark.usefixtures("all_tables_are_long")
-def test_a_gap_is_named(library, value):
-    model = SGDRegressor().fit(library(COLUMNS), y)
-    frame = library(COLUMNS | {"e": [value] * (N - 1) + [None]})
-    for call in (model.predict, lambda frame: model.fit(frame, y)):
-        with pytest.raises(ValueError, match=r"missing value.*'e'"):
-            call(frame)
+def test_gaps_are_filled_where_they_lie(library, value):
+    column = np.where(np.arange(N) % 7, value * (X[:, 4] > 0), np.nan)
+    cells = [None if cell != cell else type(value)(cell) for cell in column]
+    frame = library(COLUMNS | {"e": cells})
+    filled = np.c_[
+        X[:, :4], np.nan_to_num(column, nan=np.nanmean(column)), np.isnan(column), X[:, 5:]
+    ]
+    matrix = read_features(frame, in_place=True)
+    assert isinstance(matrix, ColumnMatrix)
+    assert_allclose(matrix, filled, rtol=1e-14)
+    model, expected = (SGDRegressor(alpha=1e-4, tol=1e-14).fit(rows, y) for rows in (frame, filled))
+    assert_allclose(model.predict(frame), expected.predict(filled), atol=1e-6)
+
+    complete, filled = SGDRegressor().fit(library(COLUMNS), y), X.copy()
+    filled[:, 4] = np.where(np.isnan(column), X[:, 4].mean(), column)
+    assert_allclose(
+        complete.predict(frame), filled @ complete.coef_ + complete.intercept_, atol=1e-9
+    )
 
 
 def test_a_long_frame_is_not_copied():

@@ -87,7 +87,9 @@ def test_onnxruntime_predicts_the_same(case, table):
         assert_allclose(outputs[0].reshape(expected.shape), expected, rtol=1e-5, atol=1e-5)
         return
     assert_array_equal(outputs[0], expected)
-    if hasattr(model, "predict_proba"):
+    if case == "modified huber":
+        assert_allclose(outputs[1], model.decision_function(table), atol=1e-5)
+    elif hasattr(model, "predict_proba"):
         assert_allclose(outputs[1], model.predict_proba(table), atol=1e-5)
 
 

@@ -1,6 +1,5 @@
 """Data as people hold it."""
 
-import datetime
 import tracemalloc
 
 import numpy as np
@@ -13,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import learned_state, parameters_of, raw_table
 
 from fastsgd import SGDRegressor
-from fastsgd._input.inputs import read_block, read_features
+from fastsgd._input.reader import read_features
 
 generator = np.random.default_rng(0)
 X = np.column_stack([generator.integers(0, 90, (60, 2)), generator.random(60) < 0.5]).astype(float)
@@ -91,19 +90,13 @@ def test_the_callers_arrays_are_left_alone():
     ("values", "message"),
     [
         ([b"x", b"y"] * 30, "'extra'.*text or a category"),
-        ([datetime.datetime(2020, 1, 1)] * 60, "'extra'.*Convert it to numbers"),
-        ([None] + [1] * 59, "missing value.*'extra'.*SimpleImputer"),
-        ([None] + [True] * 59, "missing value.*'extra'"),
+        ([1.0, np.inf] * 30, "infinity in column 'extra'"),
+        ([None, np.inf] * 30, "infinity in column 'extra'"),
     ],
 )
 def test_a_bad_column_is_named_with_its_cure(library, values, message):
     with pytest.raises(ValueError, match=message):
         SGDRegressor().fit(library.DataFrame({**COLUMNS, "extra": values}), y)
-
-
-def test_a_gap_in_a_nullable_column_is_named():
-    with pytest.raises(ValueError, match=r"missing.*'extra'"):
-        SGDRegressor().fit(pd.DataFrame({**COLUMNS, "extra": pd.array([None] + [1] * 59)}), y)
 
 
 def spoiled(values, value):
@@ -180,7 +173,7 @@ def test_types_that_float32_holds_become_float32(dtype):
         ]
         tables.append(pd.DataFrame(narrow).astype(pd.SparseDtype(dtype)))
     for table in tables:
-        matrix = read_block(table, y, None, np.asarray, 1).X
+        matrix = read_features(table)
         assert matrix.dtype == expected
         assert_array_equal(matrix.toarray() if sp.issparse(matrix) else matrix, narrow)
 

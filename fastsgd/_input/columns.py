@@ -1,0 +1,287 @@
+"""One column of a frame as numbers, codes or times, whatever its library."""
+
+import datetime
+from decimal import Decimal
+from functools import cached_property
+from numbers import Real
+from typing import Any, NamedTuple
+
+import narwhals as nw
+import numpy as np
+
+from fastsgd._design.column_matrix import is_readable, joined
+from fastsgd._input.text import TIME_OF_DAY, as_times, is_gap, odd_time
+from fastsgd._jit.compilation import Array
+
+NUMBER, DURATION, DATE, TEXT, CATEGORY, BLANK = (
+    "numbers",
+    "durations",
+    "dates",
+    "text",
+    "categories",
+    "no values",
+)
+_OBJECT_KINDS = {
+    NUMBER: (Real, Decimal, np.bool_),
+    DURATION: (datetime.timedelta,),
+    DATE: (datetime.date, datetime.time, np.datetime64),
+    TEXT: (str, Real, np.bool_),
+}
+_NUMBER_OBJECTS = "floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty"
+# A table with a place for each possible key beats a sort while it is at most this much longer.
+_TABLE_GAIN = 16
+
+
+class Codes(NamedTuple):
+    """Row i holds ``values[codes[i]]``, and some row holds each value. None is a gap."""
+
+    codes: Array
+    values: list[Any]
+
+
+def distinct(keys: Array, limit: int) -> tuple[Array, Array]:
+    """Return the sorted distinct keys, which lie in ``range(limit)``, and each row's rank."""
+    if limit > _TABLE_GAIN * len(keys):
+        return np.unique(keys, return_inverse=True)
+    seen = np.zeros(limit, bool)
+    seen[keys] = True
+    found = np.flatnonzero(seen)
+    places = np.empty(limit, np.min_scalar_type(-len(found)))
+    places[found] = np.arange(len(found))
+    return found, keys.astype(places.dtype) if len(found) == limit else places.take(keys)
+
+
+class Column:
+    """A narwhals series with at least one row. Each reading is made once."""
+
+    def __init__(self, series: Any, name: Any) -> None:
+        self.name, self._series, self._native = name, series, series.to_native()
+        self._is_pandas = series.implementation.is_pandas()
+        self.is_sparse = self._is_pandas and hasattr(self._native.dtype, "fill_value")
+        self._is_objects = self._is_pandas and self._native.dtype == object
+
+    def __len__(self) -> int:
+        return len(self._native)
+
+    @cached_property
+    def kind(self) -> str:
+        """What its type says that it holds."""
+        if self._is_objects:  # narwhals judges by a few rows.
+            return self._kind_of_objects()
+        if self.is_sparse and self._native.dtype.subtype.kind in "biufO":
+            return NUMBER
+        dtype = self._series.dtype
+        if dtype in (nw.Categorical, nw.Enum):
+            return CATEGORY
+        if dtype == nw.String:
+            return TEXT
+        if dtype.is_numeric() or dtype == nw.Boolean:
+            return NUMBER
+        if dtype.is_temporal() or self._is_periods:
+            return DURATION if dtype == nw.Duration else DATE
+        if self._series.null_count() == len(self):
+            return BLANK
+        if self._is_pandas and self._native.dtype.kind in "biuf":  # as big-endian ones are
+            return NUMBER
+        raise self._unreadable()
+
+    @property
+    def _is_periods(self) -> bool:
+        return self._is_pandas and hasattr(self._native.array, "to_timestamp")
+
+    def _kind_of_objects(self) -> str:
+        from pandas.api.types import infer_dtype
+
+        if infer_dtype(self._native, skipna=True) in _NUMBER_OBJECTS:
+            return NUMBER
+        types = set(map(type, self.codes.values)) - {type(None)}
+        for kind, allowed in _OBJECT_KINDS.items():
+            if all(issubclass(found, allowed) for found in types):
+                return kind
+        raise self._unreadable()
+
+    def _unreadable(self) -> ValueError:
+        dtype = self._native.dtype if self._is_pandas else self._series.dtype
+        return ValueError(
+            f"Column {self.name!r} of X has type {dtype}, and its values are not all numbers, "
+            "dates or text. Convert it to numbers, text or a category, or drop it."
+        )
+
+    @cached_property
+    def is_blank(self) -> bool:
+        """Whether it has no value. A reader of files may then have given it any type."""
+        if self.kind in (TEXT, CATEGORY):
+            return all(map(is_gap, self.codes.values))
+        if self.kind == NUMBER and (self.is_sparse or not np.isnan(self.numbers[0][0])):
+            return False
+        return bool(self.gaps.all())
+
+    @cached_property
+    def gaps(self) -> Array:
+        if self.kind in (NUMBER, DURATION):
+            return joined([np.isnan(chunk) for chunk in self.numbers])
+        if self.kind in (TEXT, CATEGORY):
+            return np.array([is_gap(value) for value in self.codes.values]).take(self.codes.codes)
+        return self._series.is_null().to_numpy()
+
+    def refusal(self, expected: str) -> ValueError:
+        cells = self.codes.values if self.kind in (TEXT, CATEGORY) else []
+        example = f", such as {_odd_number(cells)!r}" if cells else ""
+        return ValueError(
+            f"Column {self.name!r} of X holds {self.kind}{example}, but the model was fitted on "
+            f"{expected} there. Convert it, so that it has one type for all rows."
+        )
+
+    @cached_property
+    def numbers(self) -> list[Array]:
+        """Chunks of one type, with NaN in the gaps: views, wherever the library has them."""
+        native, library = self._native, self._series.implementation
+        if self.kind == DURATION:
+            return [self._seconds()]
+        if self._is_pandas and hasattr(native.dtype, "pyarrow_dtype"):
+            native = native.array.__arrow_array__()
+        elif self._is_pandas:
+            if isinstance(native.dtype, np.dtype) and is_readable(values := native.to_numpy()):
+                return [values]
+            return [self._pandas_numbers()]
+        if library.is_polars():
+            is_plain = self._series.dtype not in (nw.Int128, nw.UInt128, nw.Decimal)
+            native = native if is_plain else self._series.cast(nw.Float64).to_native()
+            chunks = [chunk.to_numpy() for chunk in native.get_chunks() if len(chunk)]
+        else:
+            chunks = [chunk.to_numpy(zero_copy_only=False) for chunk in native.chunks if len(chunk)]
+        if len({chunk.dtype for chunk in chunks}) == 1 and is_readable(chunks[0]):
+            return chunks
+        return [chunk.astype(np.float64, copy=False) for chunk in chunks]
+
+    def _pandas_numbers(self) -> Array:
+        array = self._native.array
+        stored = getattr(array.dtype, "numpy_dtype", np.dtype(object))
+        try:
+            if is_readable(np.empty(0, stored)) and not array.isna().any():
+                return array.to_numpy(stored)
+            dtype = np.float32 if np.can_cast(stored, np.float32) else np.float64
+            return self._native.to_numpy(dtype, na_value=np.nan)
+        except (TypeError, ValueError) as error:
+            raise self._unreadable() from error
+
+    def _seconds(self) -> Array:
+        if self._is_objects:
+            spans = np.array(self.codes.values, "m8[us]").take(self.codes.codes)
+        elif self._is_pandas:
+            spans = self._native.astype("m8[us]").to_numpy()
+        else:
+            spans = self._series.to_numpy()
+        return spans / np.timedelta64(1, "s")
+
+    @cached_property
+    def non_zeros(self) -> tuple[Array, Array]:
+        """The rows and values of a sparse column's entries. As in a matrix, NaN is no gap."""
+        array = self._native.array
+        if array.dtype.subtype.kind != "O":
+            if array.sp_index.npoints < len(array) and array.isna().any():
+                return np.zeros(1, np.int32), np.full(1, np.nan)  # Enough to be refused by name.
+            if array.sp_index.npoints == len(array) or array.fill_value == 0:
+                return array.sp_index.to_int_index().indices, array.sp_values
+        rows = np.flatnonzero(self.numbers[0])
+        return rows, self.numbers[0][rows]
+
+    @cached_property
+    def codes(self) -> Codes:
+        """They cost the rows, however many levels the type declares."""
+        try:
+            return self._pandas_codes() if self._is_pandas else self._narwhals_codes()
+        except (TypeError, NotImplementedError) as error:
+            raise self._unreadable() from error
+
+    def _pandas_codes(self) -> Codes:
+        array = self._native.array
+        codes, values = (
+            (array.codes, array.categories) if array.dtype == "category" else array.factorize()
+        )
+        found, codes = distinct(np.add(codes, 1, dtype=np.intp), len(values) + 1)
+        return Codes(codes, [None] * int(found[0] == 0) + values[found[found > 0] - 1].tolist())
+
+    def _narwhals_codes(self) -> Codes:
+        series, native = self._series, self._native
+        if series.null_count() == len(series):
+            return Codes(np.zeros(len(series), np.int8), [None])
+        if series.dtype == nw.Categorical and series.implementation.is_pyarrow():
+            series = nw.from_native(native.cast(native.type.value_type), series_only=True)
+        elif series.dtype in (nw.Categorical, nw.Enum):
+            series = series.cast(nw.String)
+        values = series.unique().drop_nulls().to_list()
+        codes = series.replace_strict(values, range(len(values)), return_dtype=nw.Int32)
+        if series.null_count():
+            return Codes(codes.fill_null(len(values)).to_numpy(), [*values, None])
+        return Codes(codes.to_numpy(), values)
+
+    def declared(self) -> list[Any] | None:
+        """Return the levels that its type lists, in their order."""
+        if self._is_pandas:
+            is_declared = self._native.dtype == "category"
+            return self._native.array.categories.tolist() if is_declared else None
+        return list(self._series.dtype.categories) if self._series.dtype == nw.Enum else None
+
+    @cached_property
+    def times(self) -> tuple[Array, str | None] | None:
+        """The times on the clock of their zone, and that zone. None if these are no times."""
+        series = self._series
+        if self._is_periods:
+            return self._native.array.to_timestamp().to_numpy("M8[us]"), None
+        if self.kind == DATE and not self._is_objects and series.dtype != nw.Time:
+            if series.dtype == nw.Date:
+                series = series.cast(nw.Datetime("us"))
+            zone = series.dtype.time_zone
+            return _clock_times(series, zone), zone
+        read = as_times(self.codes.values) if self.kind in (DATE, TEXT, CATEGORY) else None
+        if read is None and self.kind == DATE:
+            raise self._unreadable()
+        return read and (read[0].take(self.codes.codes), read[1])
+
+    def times_in(self, zone: str | None) -> Array:
+        """Return the times on the clock of the zone that the model knows."""
+        if self.times is None:
+            if self.kind not in (TEXT, CATEGORY):
+                raise self.refusal(DATE)
+            raise ValueError(
+                f"Column {self.name!r} of X holds {odd_time(self.codes.values)!r}, but the model "
+                "was fitted on dates there. Convert it to dates, or to ISO 8601 text."
+            )
+        times, own = self.times
+        if own == zone:
+            return times
+        if {own, zone} & {None, TIME_OF_DAY}:
+            raise zone_refusal(self.name, own, zone)
+        series = self._series
+        if self.kind != DATE or self._is_objects:
+            series = nw.new_series("utc", times, backend=series.implementation)
+            series = series.dt.replace_time_zone("UTC")
+        return _clock_times(series.dt.convert_time_zone(zone), zone)
+
+
+def _clock_times(series: Any, zone: str | None) -> Array:
+    series = series.dt.replace_time_zone(None) if zone else series
+    if series.implementation.is_pandas():  # One backed by Arrow would give objects.
+        return series.to_native().astype("M8[us]").to_numpy()
+    return series.to_numpy().astype("M8[us]", copy=False)
+
+
+def zone_refusal(name: Any, zone: str | None, other: str | None) -> ValueError:
+    words = {None: "dates without a time zone", TIME_OF_DAY: "times without a date"}
+    given, known = (words.get(which, f"times in the zone {which}") for which in (zone, other))
+    return ValueError(
+        f"Column {name!r} of X holds {given}, but for earlier rows {known}. Convert it, as with "
+        "pandas.to_datetime and dt.tz_localize, so that it has one type for all rows."
+    )
+
+
+def _odd_number(values: list[Any]) -> Any:
+    """Return a value that is no number, if there is one."""
+    present = [value for value in values if value is not None]
+    for value in present:
+        try:
+            float(value)
+        except (TypeError, ValueError):
+            return value
+    return present[0]

@@ -1,0 +1,178 @@
+"""What the text of a cell stands for: a level, a date, or a measurement that was never parsed."""
+
+import re
+import unicodedata
+from collections.abc import Collection
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import numpy as np
+
+from fastsgd._jit.compilation import Array
+
+# pandas reads these from a file as missing values. polars and Arrow leave them as text.
+GAP_SPELLINGS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"}
+TIME_OF_DAY = "time of day"  # In place of a time zone, for times without a date.
+_GAP_KEYS = {spelling.casefold() for spelling in GAP_SPELLINGS}
+_EPOCH, _MICROSECOND = datetime(1970, 1, 1), timedelta(microseconds=1)
+_NOT_A_TIME = np.iinfo(np.int64).min
+# Text reads as measurements if four in five of its distinct values do.
+_MEASURED_SHARE = 0.8
+# Up to a dozen whole numbers or amounts that repeat, such as doses, serve well as levels.
+_FEW_AMOUNTS = 12
+# Amounts come in a few units (g, kg, t). With more endings they are codes, such as seats.
+_MOST_UNITS = 3
+
+_CLOCK = r"\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?"
+_ISO = re.compile(
+    rf"(?P<time>{_CLOCK})|(?P<month>[12]\d{{3}}-\d\d)"
+    rf"|\d{{4}}-\d\d-\d\d(?:[T ]{_CLOCK}(?:Z|[+-]\d\d(?::?\d\d)?)?)?"
+)
+_MONTH = (
+    r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    r"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
+)
+_ANY_DATE = re.compile(
+    r"(?:[a-z]+day,? |(?:mon|tue|wed|thu|fri|sat|sun),? )?"
+    r"(?:\d\d?[/-]\d\d?[/-]\d\d(?:\d\d)?|\d\d?\. ?\d\d?\. ?\d{4}|[0-3]\d\.[01]\d\.\d\d"
+    r"|[12]\d{3}[/.-]\d\d?[/.-]\d\d?|\d{4}年\d\d?月\d\d?日|\d\d?/[12]\d{3}"
+    rf"|\d\d?(?:st|nd|rd|th|\.)?[ /-]?(?:{_MONTH}\.?,?[ /-]?\d\d(?:\d\d)?|{_MONTH})"
+    rf"|\d\d?\.? [^\W\d]{{3,}}\.? [12]\d{{3}}"
+    rf"|{_MONTH}\.?[ /-]+\d\d?(?:\d\d|st|nd|rd|th)?(?:,? \d{{4}})?)"
+    r"(?:(?:,? +|T)\d\d?:\d\d.*)?",
+    re.IGNORECASE,
+)
+_AMOUNT = re.compile(
+    r"[-+\u2212(<>~]? ?(?P<currency>[A-Z]{0,2}[$€£¥₹]|USD|EUR|GBP|CHF)?\s?-?"
+    r"(?P<number>\d{1,3}(?:[,.'\u2019\s]\d\d\d?)*[,.'\u2019\s]\d{3}(?:[.,]\d+)?"
+    r"|\d*[.,]?\d+(?:[eE][-+]?\d+)?)"
+    r"(?P<clock>(?: days?,? \d+)?(?::\d\d)+(?:\.\d+)?)?\s?(?P<unit>\D{0,12}[23]?)"
+)
+_PLAIN_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?")
+
+
+def as_level(value: Any) -> Any:
+    """Return text without spaces around it, a plain number, or None for a missing value."""
+    if isinstance(value, str):
+        return str.strip(value) or None
+    value = value.item() if isinstance(value, np.number | np.bool_) else value
+    if value is None or type(value) in (int, bool, float):
+        return value if value == value else None
+    return str(value)
+
+
+def is_gap(value: Any) -> bool:
+    return (level := as_level(value)) is None or level in GAP_SPELLINGS
+
+
+def loose_key(level: Any) -> Any:
+    """Return what levels share if they may be the same but for their type or letter case."""
+    if type(level) is str:
+        text = unicodedata.normalize("NFC", level.strip()).casefold()
+        if text in _GAP_KEYS or not text:
+            return None
+        if not _PLAIN_NUMBER.fullmatch(text):
+            return _parsed(text.upper()) or {"true": True, "false": False}.get(text, text)
+        level = int(text) if text.lstrip("+-").isdigit() else float(text)
+    if type(level) is float and abs(level) < 1 << 24:
+        return float(np.float32(level))  # Columns get narrowed to save memory.
+    return level
+
+
+def are_alike(level: Any, other: Any) -> bool:
+    """Tell for two levels with one `loose_key`. As text, "1.10" is not "1.1"."""
+    if level is None or other is None:
+        return is_gap(level) and is_gap(other)
+    if type(level) is type(other) is str and not isinstance(loose_key(level), str | tuple):
+        return level.casefold() == other.strip().casefold()
+    return True
+
+
+def _parsed(text: str) -> tuple[int, str | None] | None:
+    """Return the microseconds since 1970 and the zone of an ISO 8601 date or time."""
+    if not (match := _ISO.fullmatch(text)):
+        return None
+    whole = f"1970-01-01T{text}" if match["time"] else f"{text}-01" if match["month"] else text
+    try:
+        moment = datetime.fromisoformat(whole)
+    except ValueError:
+        return None
+    if moment.tzinfo:
+        return (moment - _EPOCH.replace(tzinfo=UTC)) // _MICROSECOND, "UTC"
+    return (moment - _EPOCH) // _MICROSECOND, TIME_OF_DAY if match["time"] else None
+
+
+def as_times(values: list[Any]) -> tuple[Array, str | None] | None:
+    """Return the times and their zone, if all values are gaps or ISO 8601 of one kind."""
+    ticks, zones = [], set()
+    for level in map(as_level, values):
+        if level is None or level in GAP_SPELLINGS:
+            ticks.append(_NOT_A_TIME)
+        elif parsed := _parsed(str(level)):
+            ticks.append(parsed[0])
+            zones.add(parsed[1])
+        else:
+            return None
+    return (np.array(ticks, np.int64).view("M8[us]"), zones.pop()) if len(zones) == 1 else None
+
+
+def odd_time(values: Collection[Any]) -> Any:
+    """Return a value that keeps `as_times` from reading them."""
+    texts = [str(as_level(value)) for value in values if not is_gap(value)]
+    zones = [(_parsed(text) or (0, "none"))[1] for text in texts]
+    return texts[zones.index("none") if "none" in zones else zones.index(zones[-1])]
+
+
+def refuse_measurements(name: Any, values: Collection[Any], n_rows: int) -> None:
+    """Refuse the distinct values of a text column, if as levels they would lose their meaning."""
+    texts = {str(level) for value in values if (level := as_level(value)) is not None}
+    # Signs for a missing value, such as "?", count neither for nor against.
+    marks = sorted(
+        t for t in texts if t in GAP_SPELLINGS or (len(t) < 4 and not re.search(r"\w", t))
+    )
+    judged = sorted(texts.difference(marks))
+    if _mostly(_ANY_DATE, judged):
+        kind, cell, means = (
+            "dates",
+            odd_time(judged + marks),
+            "pandas.to_datetime(column, format=...)",
+        )
+    elif amounts := _mostly(_AMOUNT, judged):
+        odd = marks + [text for text in judged if text not in amounts]
+        odd += [value for value in values if isinstance(value, str) and value != value.strip()]
+        if not _are_measurements(amounts, bool(odd), n_rows):
+            return
+        kind, cell = "numbers", odd[0] if odd else max(amounts, key=len)
+        means = "pandas.to_numeric, or na_values, decimal and thousands in pandas.read_csv"
+    else:
+        return
+    raise ValueError(
+        f"Column {name!r} of X is text that reads as {kind}, with cells like {cell!r}. Convert it "
+        f"to {kind}, for example with {means}. If its values are codes, declare it a category, "
+        'as with astype("category").'
+    )
+
+
+def _mostly(pattern: re.Pattern[str], texts: list[str]) -> dict[str, re.Match[str]]:
+    """Return the match for each text that has one, or nothing if too few have."""
+    matches, spare = {}, len(texts) * (1 - _MEASURED_SHARE)
+    for text in texts:
+        if match := pattern.fullmatch(text):
+            matches[text] = match
+        elif (spare := spare - 1) < -0.5:
+            return {}
+    return matches
+
+
+def _are_measurements(amounts: dict[str, re.Match[str]], has_odd_cells: bool, n_rows: int) -> bool:
+    matches = amounts.values()
+    units = {(m["currency"], m["unit"].strip(" )-").casefold()) for m in matches} - {(None, "")}
+    if len(units) > _MOST_UNITS or any(re.match(r"0\d", m[0]) and not m["clock"] for m in matches):
+        return False
+    if any(re.search(r"[^\deE]", m["number"]) and not m["unit"] for m in matches):
+        return True  # Decimals, or thousands set apart.
+    is_rare = 2 * sum(bool(m["unit"]) for m in matches) < len(amounts)
+    if is_rare:  # A letter after a few whole numbers, as in 136A, tells codes apart.
+        units = {(sign, unit) for sign, unit in units if not re.fullmatch("[a-j]", unit)}
+    are_many = len(amounts) > _FEW_AMOUNTS or len(amounts) > max(n_rows / 2, 2)
+    return are_many and bool(units or has_odd_cells or any(m["clock"] for m in matches))
