@@ -227,6 +227,7 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
         counted = source.total(LabelWeights.of)
         if isinstance(counted, MultiLabels):
             return self._checked(counted)
+        counted.check_are_classes()
         labels = sorted(counted.weights)
         totals = np.array([counted.weights[label] for label in labels])
         return Labels.weighted(np.array(labels, counted.dtype), self.class_weight, totals)

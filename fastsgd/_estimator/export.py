@@ -19,10 +19,14 @@ from fastsgd.losses import get_loss
 def to_sklearn(estimator: Any) -> Any:
     coef, encoding = estimator.coef_, estimator._model.encoding
     coef = np.array(coef.toarray() if sp.issparse(coef) else coef, np.float64, ndmin=2)
-    if encoding and encoding.terms:
+    if encoding and encoding.terms and encoding.library:
         transformer, places = encoder(encoding)
         return Pipeline([("encode", transformer), ("model", _model(estimator, coef[:, places]))])
-    return _model(estimator, coef)
+    model = _model(estimator, coef)
+    if hasattr(estimator, "feature_names_in_"):  # of numbers, saved by release 0.2
+        for part in (model, *getattr(model, "estimators_", ())):
+            part.feature_names_in_ = estimator.feature_names_in_
+    return model
 
 
 def _model(estimator: Any, coef: Array) -> Any:

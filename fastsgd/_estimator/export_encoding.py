@@ -33,7 +33,9 @@ _AS_TEXT = (
 def encoder(encoding: Encoding) -> tuple[ColumnTransformer, list[int]]:
     """Return a fitted transformer, and for each column that it makes, its place in ``coef_``."""
     _check(encoding)
-    terms = [Levels.first(BLANK, t.missing) if t.kind == BLANK else t for t in encoding.terms]
+    terms: list[Any] = [
+        Levels.first(BLANK, t.missing) if t.kind == BLANK else t for t in encoding.terms
+    ]
     steps, places = [], []
     names = list(map(encoding.name_of, range(len(terms))))
     keys: Any = names if encoding.has_text_names else range(len(names))
@@ -60,7 +62,8 @@ def encoder(encoding: Encoding) -> tuple[ColumnTransformer, list[int]]:
             steps.append((f"levels_{j}", one_hot, [keys[j]]))
             example[names[j]] = one_hot.categories_[0][:1].tolist()
             places += own_places
-    frame = nw.from_dict(example, backend=encoding.library or "pandas").to_native()
+    library: Any = encoding.library
+    frame = nw.from_dict(example, backend=library).to_native()
     if keys is not names:  # Only pandas has names that are not text.
         frame.columns = keys
     transformer = ColumnTransformer(steps, sparse_threshold=1.0)
@@ -98,6 +101,7 @@ def _level_encoder(term: Levels, name: str) -> tuple[Any, list[int]]:
         fault = "has levels that are neither text nor numbers that a float holds"
         raise _refusal(name, fault, "Convert the column to text and fit again")
     functions: tuple[Callable[..., Any], ...]
+    places: dict[Any, int]
     if levels and not any(type(level) is str for level in levels):
         places = {float(level): known[level] for level in sorted(levels)}
         places |= {np.nan: known[None]} if None in known else {}

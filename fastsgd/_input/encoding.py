@@ -199,7 +199,7 @@ class Encoding:
     def restored(cls, saved: dict[str, Any]) -> Self:
         terms = [_RESTORERS[term["kind"]](term) for term in saved["terms"]]
         interactions = [Interaction(**term) for term in saved["interactions"]]
-        return cls(**saved | {"terms": terms, "interactions": interactions})
+        return replace(cls(**saved), terms=terms, interactions=interactions)
 
     @classmethod
     def from_format_2(cls, old: dict[str, Any]) -> Self:

@@ -35,7 +35,8 @@ def stated_pairs(interactions: Any, names: list[str] | None) -> Any:
             'interactions must be None, "pairs", or a list of pairs of column names such as '
             f'[("shop", "price")]; got {interactions!r}.'
         )
-    positions, pairs = {name: j for j, name in enumerate(names)}, {}
+    positions = {name: j for j, name in enumerate(names)}
+    pairs: dict[frozenset[int], list[int]] = {}
     for pair in interactions:
         if absent := [name for name in pair if str(name) not in positions]:
             raise ValueError(f"interactions names the column {absent[0]!r}, which X does not have.")
@@ -87,7 +88,7 @@ def pair_keys(frame: Frame, columns: tuple[int, int], sides: list[Any]) -> tuple
         *found, codes = frame.pairs(*columns)
         return first.places[found[0]] << _SHIFT | second.places[found[1]], codes
     places = [side.places if isinstance(side, Indicators) else side.place for side in sides]
-    codes = next((side.codes for side in sides if isinstance(side, Indicators)), None)
+    codes: Any = next((side.codes for side in sides if isinstance(side, Indicators)), None)
     return np.atleast_1d(places[0] << _SHIFT | places[1]), codes
 
 

@@ -32,7 +32,8 @@ def read_labels(y: Any) -> Any:
     if labels.dtype.kind in "mM" and np.isnat(labels).any():
         raise ValueError("y contains NaT (a missing value). Drop rows without a label.")
     assert_all_finite(labels, input_name="y")
-    check_classification_targets(labels)
+    if labels.dtype.kind in "fc" and np.any(labels != np.round(labels.real)):
+        check_classification_targets(labels)  # It refuses them in scikit-learn's words.
     return labels
 
 

@@ -49,7 +49,7 @@ class Passes:
             if not (isinstance(chunk, tuple | list) and len(chunk) in (2, 3)):
                 raise ValueError("Each chunk must be a tuple (X, y) or (X, y, sample_weight).")
             if getattr(chunk[0], "shape", (1,))[:1] != (0,):
-                yield self._reader.checked(*(*chunk, None)[:3])
+                yield self._reader.checked(chunk[0], chunk[1], chunk[2] if chunk[2:] else None)
 
     def _blocks(self) -> Any:
         reader, sketch, index, seen = self._reader, Sketch.of_nothing(), 0, None

@@ -1,5 +1,6 @@
 """How y becomes one or more problems with a single numeric target."""
 
+import warnings
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -14,6 +15,10 @@ from fastsgd._input.labels import read_labels, weights_of_classes
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.matrices import as_contiguous
 from fastsgd.losses import Loss
+
+_FEW_CLASSES = 20  # So many may well have a row each, as in a small example.
+# The time to fit a class for each row grows as their square. Past this many, it is refused.
+_MOST_SINGLE_CLASSES = 1000
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,7 @@ class LabelWeights:
 
     weights: dict[Any, float]
     dtype: np.dtype
+    n_rows: int
 
     @classmethod
     def of(cls, block: Block) -> Any:
@@ -90,14 +96,30 @@ class LabelWeights:
             return MultiLabels(block.y.shape[1])
         labels = np.unique(block.y)
         sums = np.bincount(np.searchsorted(labels, block.y), _weights_of(block))
-        return cls(dict(zip(labels.tolist(), sums.tolist(), strict=True)), labels.dtype)
+        return cls(
+            dict(zip(labels.tolist(), sums.tolist(), strict=True)), labels.dtype, len(block.y)
+        )
 
     def __add__(self, other: Self) -> "LabelWeights":
         if not isinstance(other, LabelWeights):
             return other + self  # It refuses.
         weights = Counter(self.weights)
         weights.update(other.weights)
-        return LabelWeights(dict(weights), np.result_type(self.dtype, other.dtype))
+        dtype = np.result_type(self.dtype, other.dtype)
+        return LabelWeights(dict(weights), dtype, self.n_rows + other.n_rows)
+
+    def check_are_classes(self) -> None:
+        """Object to a target with about a class for each row, such as a price or an id."""
+        n_classes = len(self.weights)
+        if n_classes <= max(self.n_rows / 2, _FEW_CLASSES):
+            return
+        message = (
+            f"y has {n_classes:,} classes in {self.n_rows:,} rows, so most have a single row. "
+            "For a quantity use SGDRegressor; otherwise merge the rare classes."
+        )
+        if n_classes > _MOST_SINGLE_CLASSES:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=4)
 
 
 @dataclass(frozen=True)

@@ -142,7 +142,7 @@ class Number:
 
     @classmethod
     def restored(cls, saved: dict[str, Any]) -> Self:
-        return cls(**saved | {"mean": Mean(*saved["mean"])})
+        return cls(saved["kind"], saved["place"], Mean(*saved["mean"]), saved["missing"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,7 +196,7 @@ class Date:
 
     @classmethod
     def restored(cls, saved: dict[str, Any]) -> Self:
-        fields = saved | {"cycles": Cycles(*saved["cycles"])}
+        fields: dict[str, Any] = saved | {"cycles": Cycles(*saved["cycles"])}
         return cls(*(fields[name] for name in cls.__slots__))
 
 
