@@ -1,18 +1,24 @@
-"""Choosing alpha against scikit-learn's CV estimators, and the penalty's options against peers.
+"""Choosing alpha against scikit-learn and adelie, and the penalty's options against peers.
 
 Both sides get the same standardised columns, folds and alphas, and keep their other defaults.
 """
 
+import os
+import subprocess
 import warnings
 from functools import cache
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import nnls
+from scipy.signal import lfilter
 from sklearn.base import clone, is_classifier
+from sklearn.datasets import load_iris
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LassoCV, LogisticRegressionCV, RidgeCV
+from sklearn.linear_model import LassoCV, LogisticRegressionCV, RidgeCV, SGDClassifier
 from sklearn.metrics import log_loss, mean_squared_error
+from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.preprocessing import StandardScaler, scale
 
 from benchmarks.support import corpora
@@ -23,9 +29,35 @@ from benchmarks.support.objective import Array
 from benchmarks.support.sizes import rows
 from fastsgd import SGDClassifierCV, SGDRegressor, SGDRegressorCV
 
-_SPEED_UPS = {"LassoCV": 5, "RidgeCV": 2, "Fashion": 3}  # The last takes two minutes.
+# "Fashion" takes two minutes.
+_SPEED_UPS = {"LassoCV": 5, "RidgeCV": 2, "Fashion": 3, "pooled shirts": 3, "pooled classes": 3}
 _SHIRT = 6  # the hardest class
 _TIGHT = 1e-14
+_LASSO_SEARCHES = {
+    f"{n_rows}x{n_columns}, {kind} correlated": (n_rows, n_columns, kind)
+    for n_rows, n_columns in ((500, 20_000), (5000, 2000))
+    for kind in ("neighbours", "all")
+}
+# adelie needs NumPy 1, so this variable names the interpreter of an environment that has it.
+_ADELIE_PYTHON = "FASTSGD_ADELIE_PYTHON"
+# It gets the column order that it prefers, and unlike ours it does not go on to fit all rows.
+_ADELIE = """
+import sys, time
+import adelie, numpy as np, threadpoolctl
+
+threadpoolctl.threadpool_limits(1)
+X, y = (np.load(sys.argv[1])[name] for name in "Xy")
+options = dict(min_ratio=0.01, lmda_path_size=30, n_folds=5, seed=0, progress_bar=False)
+seconds = []
+for _ in range(2):
+    started = time.perf_counter()
+    search = adelie.cv_grpnet(X, adelie.glm.gaussian(y), **options)
+    seconds.append(time.perf_counter() - started)
+np.random.seed(0)
+order = np.random.choice(len(y), len(y), replace=False)  # Its folds are fifths of this.
+results = dict(alphas=search.lmdas, losses=search.avg_losses, order=order)
+np.savez(sys.argv[1], seconds=min(seconds), **results)
+"""
 
 
 class _Match(NamedTuple):
@@ -33,15 +65,24 @@ class _Match(NamedTuple):
     loss_ratio: Figure
 
 
+def _on_images(case: str) -> tuple[Any, Any, Array, Array, int]:
+    """Shirts against the rest, or all ten classes on a fifth of the rows."""
+    pixels, labels = corpora.fashion()
+    if case != "Fashion":
+        pixels = pixels.reshape(-1, 14, 2, 14, 2).mean(axis=(2, 4)).reshape(len(labels), -1)
+    loss, y, n_rows = "log_loss", labels == _SHIRT, len(labels) * 11 // 12
+    if case == "pooled classes":
+        loss, y, n_rows = "multinomial", labels, len(labels) // 5
+    Cs = np.geomspace(1e-4, 1e4, 10)  # the peer's default
+    ours = SGDClassifierCV(loss, alphas=1 / (Cs * n_rows * 0.8), random_state=0)
+    peer = LogisticRegressionCV(Cs=Cs, scoring="neg_log_loss")
+    return ours, peer, scale(pixels.astype(float)), y, n_rows
+
+
 def _entrants(case: str) -> tuple[Any, Any, Array, Array, int]:
     """Return our estimator, the peer, X, y, and how many rows train. The others are the test."""
-    if case == "Fashion":
-        pixels, labels = corpora.fashion()
-        n_rows = len(labels) * 11 // 12
-        Cs = np.geomspace(1e-4, 1e4, 10)  # the peer's default
-        ours = SGDClassifierCV("log_loss", alphas=1 / (Cs * n_rows * 0.8), random_state=0)
-        peer = LogisticRegressionCV(Cs=Cs, scoring="neg_log_loss")
-        return ours, peer, scale(pixels.astype(float)), labels == _SHIRT, n_rows
+    if case not in ("LassoCV", "RidgeCV"):
+        return _on_images(case)
     n_rows = rows(200_000)
     problem = correlated(n_rows * 5 // 4, 100)
     X, y = scale(problem.X), problem.y
@@ -62,16 +103,17 @@ def _test_loss(model: Any, X: Array, y: Array) -> float:
 
 @cache
 def _match(case: str) -> _Match:
-    if case == "Fashion" and not corpora.FASHION.exists():
+    is_long = case not in ("LassoCV", "RidgeCV")
+    if is_long and not corpora.FASHION.exists():
         return _Match(*[skipped("dataset-fashion-mnist not installed")] * 2)
     ours, peer, X, y, n_rows = _entrants(case)
     training, test = (X[:n_rows], y[:n_rows]), (X[n_rows:], y[n_rows:])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.simplefilter("ignore", FutureWarning)
-        peer_seconds = min(timed(peer.fit, *training)[0] for _ in range(1 + (y.dtype != bool)))
+        peer_seconds = min(timed(peer.fit, *training)[0] for _ in range(2 - is_long))
     clone(ours).fit(X[:2000, ::10], y[:2000])  # Loads the compiled kernels.
-    (seconds,) = best_seconds(lambda: ours.fit(*training), repeats=1 if y.dtype == bool else 3)
+    (seconds,) = best_seconds(lambda: ours.fit(*training), repeats=1 if is_long else 3)
     losses = [_test_loss(model, *test) for model in (ours, peer)]
     note = "{:.6g} / {:.6g}".format(*losses)
     return _Match(ratio(peer_seconds, seconds), Figure(100 * (losses[0] / losses[1] - 1), note))
@@ -87,6 +129,46 @@ def track_choosing_alpha(case: str) -> Figure:
 def track_chosen_loss(case: str) -> Figure:
     """Loss on new rows at the chosen alpha, above the peer's"""
     return _match(case).loss_ratio
+
+
+@tracker("ratio", {"150x4": Target(1 / 1.5)})
+def track_small_hinge_search(case: str) -> Figure:
+    """Ten alphas on three folds of three classes: a grid search of scikit-learn's SGD / ours"""
+    X, y = load_iris(return_X_y=True)
+    ours = SGDClassifierCV(alphas=10, cv=3).fit(X := scale(X), y)
+    peer = GridSearchCV(SGDClassifier(random_state=0), {"alpha": ours.alphas_}, cv=3)
+    return ratio(*best_seconds(lambda: peer.fit(X, y), lambda: ours.fit(X, y)))
+
+
+def _wide_table(n_rows: int, n_columns: int, kind: str) -> tuple[Array, Array]:
+    """Standardised columns, fifty of which matter. All or neighbouring ones correlate by a half."""
+    generator = np.random.default_rng(0)
+    X = generator.standard_normal((n_rows, n_columns))
+    if kind == "all":
+        X = scale(X + generator.standard_normal((n_rows, 1)))
+    else:
+        X = scale(lfilter([1.0], [1.0, -0.5], X))
+    signal = X[:, generator.choice(n_columns, 50, replace=False)] @ generator.standard_normal(50)
+    return np.ascontiguousarray(X), signal + signal.std() / 2 * generator.standard_normal(n_rows)
+
+
+@tracker("ratio", dict.fromkeys(_LASSO_SEARCHES, Target(1)))
+def track_lasso_search(case: str) -> Figure:
+    """Thirty alphas down to a hundredth of the largest, on five folds: adelie's time / ours"""
+    if not (python := os.environ.get(_ADELIE_PYTHON)):
+        return skipped(f"{_ADELIE_PYTHON} is not set")
+    n_rows, n_columns, kind = _LASSO_SEARCHES[case]
+    X, y = _wide_table(rows(n_rows), n_columns, kind)
+    with TemporaryDirectory() as folder:
+        np.savez(path := f"{folder}/table.npz", X=np.asfortranarray(X), y=y)
+        subprocess.run([python, "-I", "-c", _ADELIE, path], check=True)
+        theirs = dict(np.load(path))
+    folds = [(theirs["order"][a], theirs["order"][b]) for a, b in KFold(5).split(X)]
+    ours = SGDRegressorCV(penalty="l1", alphas=theirs["alphas"], cv=folds, standardize=False)
+    figure = ratio(float(theirs["seconds"]), *best_seconds(lambda: ours.fit(X, y), repeats=2))
+    # Its losses leave out the constant y^2 / 2.
+    difference = np.abs(1 + (theirs["losses"] + np.mean(y**2) / 2) / ours.cv_scores_.mean(axis=1))
+    return Figure(figure, f"{figure.note}; held-out losses within {difference.max():.1%}")
 
 
 def _glum(X: Array, y: Array) -> tuple[Array, Array]:

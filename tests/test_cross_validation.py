@@ -32,6 +32,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from support import one_hot_table, parameters_of, plain_table, raw_table
 
 from fastsgd import SGDClassifier, SGDClassifierCV, SGDRegressor, SGDRegressorCV
+from fastsgd._batch.path.iterative import IterativePath
 from fastsgd._batch.path.lagging import SharedSample
 from fastsgd._design.column_matrix import COPIED_ENTRIES
 from fastsgd.losses import REGRESSION_LOSSES, get_loss
@@ -148,6 +149,31 @@ def test_wide_lasso_path_ends_among_tied_columns_and_without_penalty():
     summed = model.coef_path_.reshape(2, 200, 40).sum(axis=1)
     assert_allclose(summed[0], lasso, atol=1e-7)
     assert_allclose(np.ptp(X @ summed[1] - y), 0, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("loss", "options"),
+    [
+        ("hinge", {}),
+        ("hinge", {"penalty": "l1", "penalty_factor": [0, 1, 1, 1, 2, 1]}),
+        ("quantile", {"penalty": "elasticnet", "fit_intercept": False}),
+        ("epsilon_insensitive", {"penalty": "l1", "standardize": False}),
+    ],
+)
+def test_kinks_on_a_small_table_are_solved_together(loss, options, monkeypatch):
+    monkeypatch.setattr(IterativePath, "models", lambda *_: iter(()))
+    options = {"alphas": [1e-2, 1e-3], "tol": 1e-7, "rtol": 1e-3, **options}
+    X, y = raw_table(150, loss=loss)
+    assert_equals_plain_fits(X, y, loss, weights=WEIGHTS * np.linspace(1, 2, 150), **options)
+
+
+def test_small_path_has_exact_zeros_and_sees_a_large_pair():
+    generator = np.random.default_rng(0)
+    start, gap, noise = generator.random((3, 150))
+    pair = np.column_stack([1e9 * start, 1e9 * start + gap, 1e-6 * noise])
+    model = SGDClassifierCV(penalty="l1", standardize=False, alphas=[0.1, 1e-4])
+    assert np.all(model.fit(pair, gap > 0.5).cv_scores_[1] > -0.2)
+    assert not model.fit(pair[:, 1:], gap > 0.5).coef_path_[..., 1].any()
 
 
 def test_folds_share_dual_coordinate_ascent():

@@ -11,6 +11,7 @@ import numpy as np
 from fastsgd._batch.options import AutomaticOptions
 from fastsgd._batch.path.folds import Fold
 from fastsgd._batch.path.grid import alpha_range, constant_model, measured
+from fastsgd._batch.path.interior_point import InteriorPointPath, suits_interior_point
 from fastsgd._batch.path.iterative import IterativePath, ProblemOf
 from fastsgd._batch.path.quadratic import QuadraticPath, suits_gram
 from fastsgd._batch.path.wide_lasso import WideLassoPath, suits_working_sets
@@ -97,7 +98,10 @@ class Search:
             return QuadraticPath(folds, self.problem, self.problem_of)
         if suits_working_sets(self.dataset, self.problem):
             return WideLassoPath(folds, self.problem_of)
-        return IterativePath(folds, self.problem_of, self.options, self.max_epochs)
+        kind = (
+            InteriorPointPath if suits_interior_point(self.dataset, self.problem) else IterativePath
+        )
+        return kind(folds, self.problem_of, self.options, self.max_epochs)
 
     @cached_property
     def _first_group(self) -> tuple[list[Fold], Path]:
