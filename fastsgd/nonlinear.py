@@ -12,11 +12,11 @@ from fastsgd._estimator.history import History
 from fastsgd._estimator.settings import check_parameter, draw_seed
 from fastsgd._input.inputs import read_numbers
 from fastsgd._jit.compilation import Array
+from fastsgd._sgd.blow_up import BLOW_UP
 from fastsgd._sgd.epochs import Span
 from fastsgd._sgd.examples import ExampleDescent
 from fastsgd._sgd.optimizers import OPTIMIZERS
 from fastsgd._sgd.plateau import Pace
-from fastsgd._sgd.scheduled import BLOW_UP
 from fastsgd._sgd.shuffle import Shuffle
 from fastsgd.exceptions import DivergenceError
 from fastsgd.schedules import Constant, InverseScaling, Schedule

@@ -16,10 +16,9 @@ from fastsgd._estimator.settings import CONSTRAINTS, Settings, check_parameter, 
 from fastsgd._input.inputs import is_dask
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.matrices import entries_per_row
-from fastsgd._sgd.epochs import run_epoch, summed_loss
-from fastsgd._sgd.progress import Progress
-from fastsgd._sgd.scheduled import BLOW_UP, ScheduledOptions
-from fastsgd._sgd.slopes import row_loss
+from fastsgd._sgd.blow_up import BLOW_UP
+from fastsgd._sgd.epochs import run_epoch, span_of, summed_losses
+from fastsgd._sgd.scheduled import Descent, ScheduledOptions, data_of, row_loss
 from fastsgd.losses import get_loss
 
 __all__ = ["RangeTestResult", "lr_range_test"]
@@ -117,7 +116,7 @@ def lr_range_test(
         rates, losses, diverges_at = _sweep(bench)
         # Without divergence, the sweep went far beyond the rates that did anything.
         top = diverges_at if diverges_at < math.inf else 100 * rates[np.argmin(losses)]
-        suggestion = _confirm(bench, top, int(epochs))
+        suggestion = _lowest_good_rate(bench, top, int(epochs))
         if diverges_at < math.inf:
             diverges_at = _divergence(bench, suggestion, diverges_at, int(epochs))
     falls = np.convolve(-np.gradient(losses), [1, 2, 1])[1:-1]
@@ -149,20 +148,20 @@ class _Bench:
         if block.is_weightless:
             raise ValueError("class_weight leaves no row with a positive weight. Raise it.")
 
-        size = self.n_rows if options.full_batch else min(options.rule.batch_size, self.n_rows)
-        self._rule = options.rule_for(size, 1 / weights.mean() if len(weights) else 1.0)
+        self._batch_size = size = min(options.batch_size or self.n_rows, self.n_rows)
+        self._options = options._replace(batch_size=size)
+        self._data = data_of(block, 1 / weights.mean() if len(weights) else 1.0)
         self.stage_rows = min(max(_STAGE_ROWS // size, 1) * size, self.n_rows)
         ample = min(int(_AMPLE_ENTRIES / max(entries_per_row(block.X), 1)), _AMPLE_ROWS)
         self.budget = max(ample, _THIN_ROWS) if self.n_rows < _LARGE_TABLE else _THIN_ROWS
         self.epoch_rows = min(max(self.budget // size, _FEWEST_BATCHES) * size, self.n_rows)
         self._find_heavy_rows(block, weights)
         self._scored = self._fix_rows(weights)
-        zeros = np.zeros((targets.n_outputs, block.X.shape[1] + 1))
-        self.start = Progress(zeros if targets.n_outputs > 1 else zeros[0])
-        self._loss = row_loss(loss, self.start.model.shape, block.y)
+        self._shape = targets.n_outputs, block.X.shape[1]
         # The perceptron loss is least for the zero model, so it cannot rank rates.
-        self._judge = get_loss("hinge").compiled if estimator.loss == "perceptron" else self._loss
-        self.first_score = self.score(self.start)
+        judge = get_loss("hinge") if estimator.loss == "perceptron" else loss
+        self._judge = row_loss(judge, targets.n_outputs)
+        self.first_score = self.score(self.start())
         if not math.isfinite(self.first_score):
             raise ValueError("The loss of the zero model is not finite. Scale y down.")
 
@@ -172,10 +171,10 @@ class _Bench:
             block.refuse_non_finite()
             raise ValueError("X holds values whose squares overflow. Standardise its columns.")
         if len(weights):
-            sizes = (sizes + self._problem.fit_intercept) * (weights * self._rule.weight_scale)
+            sizes = (sizes + self._problem.fit_intercept) * (weights * self._data[3])
         self.largest_size = float(sizes.max()) + self._problem.fit_intercept or 1.0
         heavy = np.flatnonzero(sizes > 4 * sizes.mean(dtype=np.float64))
-        count = max(self.epoch_rows // self._rule.batch_size // _HEAVY_SHARE, 1)
+        count = max(self.epoch_rows // self._batch_size // _HEAVY_SHARE, 1)
         if len(heavy) > count:
             heavy = heavy[np.argpartition(sizes[heavy], -count)[-count:]]
         self._heavy = heavy
@@ -203,25 +202,27 @@ class _Bench:
             rows[self._generator.choice(len(rows), len(self._heavy), replace=False)] = self._heavy
         return rows if self._shuffle else np.sort(rows)
 
-    def train(self, run: Progress, rows: Array, rate: float) -> Progress:
-        data = self._block.X, self._block.y, self._block.weights
-        visit = lambda start, stop: rows[start:stop], len(rows), lambda *_: np.array([rate])
-        return run_epoch(*data, run, self._loss, self._rule, *visit, 1)[0]
+    def start(self) -> Descent:
+        state = self._options.blank_state(self._problem, self._shape, self.n_rows)
+        return Descent(np.zeros(self._shape), np.zeros(self._shape[0]), state)
+
+    def train(self, run: Descent, rows: Array, rate: float) -> bool:
+        """Descend in place, and return whether that stayed finite."""
+        visit = span_of(rows), len(rows), lambda *_: np.array([rate])
+        epoch = self._options.epoch(self._problem, self._data, len(run.coef), *visit)
+        return run_epoch(epoch, run.coef, run.intercept, run.state) is not None
 
     def fit(self, orders: Sequence[Array], rate: float) -> float:
         """Return the objective after an epoch in each order, from zero."""
-        run = self.start
-        for rows in orders:
-            run = self.train(run, rows, rate)
-        return self.score(run)
+        run = self.start()
+        return self.score(run) if all(self.train(run, rows, rate) for rows in orders) else math.inf
 
-    def score(self, run: Progress) -> float:
+    def score(self, run: Descent) -> float:
         """Return the objective, summed over the outputs; infinity after a blow-up."""
-        block, model = self._scored, run.model if run.average is None else run.average
-        rows = np.arange(len(block.y))
-        total = summed_loss(block.X, block.y, block.weights, model, self._judge, rows)
-        total += self._problem.penalty.of_model(model)
-        return total if math.isfinite(total) else math.inf
+        (coef, intercept), rows = run.model(has_l1=False), np.arange(len(self._scored.y))
+        total = summed_losses(data_of(self._scored), self._judge, rows, coef, intercept).sum()
+        total += self._problem.penalty.value(coef)
+        return float(total) if math.isfinite(total) else math.inf
 
 
 def _sweep(bench: _Bench) -> tuple[Array, Array, float]:
@@ -234,10 +235,10 @@ def _sweep(bench: _Bench) -> tuple[Array, Array, float]:
             break
         rate /= 10
 
-    run, rates, losses = bench.start, [rate / _RISE], [first]
+    run, rates, losses = bench.start(), [rate / _RISE], [first]
     for _ in range(_MAX_STAGES):
-        run = bench.train(run, bench.draw(bench.stage_rows), rate)
-        loss = bench.score(run)
+        is_finite = bench.train(run, bench.draw(bench.stage_rows), rate)
+        loss = bench.score(run) if is_finite else math.inf
         if loss < math.inf:
             rates.append(rate)
             losses.append(loss)
@@ -251,49 +252,61 @@ def _sweep(bench: _Bench) -> tuple[Array, Array, float]:
     return np.array(rates[1:]), np.array(losses[1:]), rate
 
 
-def _confirm(bench: _Bench, top: float, epochs: int) -> float:
+class _Trials:
+    """Short fits at the rates ``top * 2^octave``, each scored by its median fit."""
+
+    def __init__(self, bench: _Bench, top: float, epochs: int) -> None:
+        repeats = min(max(bench.budget // bench.epoch_rows, 1), _MAX_REPEATS)
+        self._fits = [[bench.draw_epoch() for _ in range(epochs)] for _ in range(repeats)]
+        self._bench, self._top, self._scores = bench, top, dict[float, float]()
+
+    def score(self, octave: float) -> float:
+        if octave not in self._scores:
+            ends = sorted(self._bench.fit(orders, self._top * 2**octave) for orders in self._fits)
+            self._scores[octave] = ends[len(ends) // 2]
+        return self._scores[octave]
+
+    def is_near_best(self, octave: float) -> bool:
+        score, first = self.score(octave), self._bench.first_score
+        best = min(self._scores.values())
+        slack = min(_SLACK * abs(best), _GAIN_FORGONE * (first - best))
+        return best < first and score <= best + slack
+
+    def near_best(self) -> list[float]:
+        """Return the octaves tried so far that are near the best, lowest first."""
+        return sorted(filter(self.is_near_best, self._scores))
+
+
+def _lowest_good_rate(bench: _Bench, top: float, epochs: int) -> float:
     """Return the lowest rate whose short fits end near the best.
 
     The bottom of the valley is flat and noisy, so the best rate itself changes
     with the seed. Its low edge does not, and is the safe side for a longer fit.
     """
-    repeats = min(max(bench.budget // bench.epoch_rows, 1), _MAX_REPEATS)
-    fits = [[bench.draw_epoch() for _ in range(epochs)] for _ in range(repeats)]
-    first, scores = bench.first_score, dict[float, float]()
-
-    def attempt(octave: float) -> float:
-        """Score the rate ``top * 2^octave`` by its median fit."""
-        if octave not in scores:
-            ends = sorted(bench.fit(orders, top * 2**octave) for orders in fits)
-            scores[octave] = ends[repeats // 2]
-        return scores[octave]
-
-    def bar() -> float:
-        best = min(scores.values())
-        slack = min(_SLACK * abs(best), _GAIN_FORGONE * (first - best))
-        return best + slack if best < first else -math.inf
-
-    def good() -> list[float]:
-        return sorted(octave for octave, score in scores.items() if score <= bar())
-
-    previous, rises = math.inf, 0
-    for octave in range(0, -_MAX_OCTAVES, -2):
-        score = attempt(octave)
-        rises = rises + 1 if max(previous, bar()) < score < first else 0
-        if rises == 2:
-            break
-        previous = score
-    if not good():
+    trials = _Trials(bench, top, epochs)
+    _walk_below_the_valley(trials, bench.first_score)
+    if not trials.near_best():
         raise _nothing_to_learn()
     for octave in range(0, _MAX_OCTAVES, 2):  # A noisy sweep can stop below the best rate.
-        if scores[octave] > bar() or attempt(octave + 2) >= scores[octave]:
+        if not trials.is_near_best(octave) or trials.score(octave + 2) >= trials.score(octave):
             break
     for step in (1, 0.5, 0.25):
-        edge, *others = good()
-        attempt(edge - step)
+        edge, *others = trials.near_best()
+        trials.score(edge - step)
         if not others:  # A narrow valley: its bottom may lie on either side.
-            attempt(edge + step)
-    return float(top * 2 ** good()[0])
+            trials.score(edge + step)
+    return float(top * 2 ** trials.near_best()[0])
+
+
+def _walk_below_the_valley(trials: _Trials, first_score: float) -> None:
+    """Quarter the rate until the fits get worse twice in a row for being too slow."""
+    previous, n_rises = math.inf, 0
+    for octave in range(0, -_MAX_OCTAVES, -2):
+        score = trials.score(octave)
+        is_too_slow = previous < score < first_score and not trials.is_near_best(octave)
+        previous, n_rises = score, n_rises + 1 if is_too_slow else 0
+        if n_rises == 2:
+            return
 
 
 def _divergence(bench: _Bench, safe: float, top: float, epochs: int) -> float:

@@ -59,6 +59,9 @@ def linear(params, x, y, gradient):
 @pytest.mark.parametrize("batch_size", [1, 8, None])
 @pytest.mark.parametrize("alpha", [0.0, 0.3])
 def test_estimator_follows_the_formula(optimizer, layout, batch_size, alpha):
+    is_lazy = optimizer == "adam" or (optimizer == "adagrad" and alpha)
+    if is_lazy and layout is not np.asarray:  # With its zeros stored, every column moves.
+        layout = lambda X: sp.csr_array((X.ravel(), tuple(np.indices(X.shape).reshape(2, -1))))  # noqa: E731
     model = SGDRegressor(
         optimizer=optimizer, batch_size=batch_size, alpha=alpha, max_iter=30, **OPTIONS
     ).fit(layout(X), y)

@@ -112,7 +112,7 @@ def _from_old_fields(fields: dict[str, Any], version: int, classifies: bool) -> 
     states = fields["_resume"]["states"]
     if states[0]["kind"] == "scheduled":
         known = problem.penalty, problem.epsilon, fields["converged_"]
-        model.learner = ScheduledLearner.from_format_2(states, weights, *known)
+        model.learner = ScheduledLearner.from_format_2(states, bool(fields["average"]), *known)
     elif version == 1:
         model.learner = learner_from_format_1(fields, problem, classifies, weights)
     else:

@@ -15,7 +15,6 @@ from fastsgd import schedules
 from fastsgd._batch.options import AutomaticOptions
 from fastsgd._jit.threads import MAX_THREADS
 from fastsgd._objective.penalty import EPSILON_LOSSES, Auto, Penalty, Problem
-from fastsgd._sgd.descent import Rule
 from fastsgd._sgd.optimizers import OPTIMIZERS
 from fastsgd._sgd.scheduled import ScheduledOptions
 from fastsgd.losses import CLASSIFICATION_LOSSES, MULTINOMIAL, REGRESSION_LOSSES, Loss, get_loss
@@ -247,25 +246,20 @@ def _scheduled_options(
     elif name is not None:
         rate = schedules.Constant(eta0)
 
-    rule = Rule(
-        batch_size=int(estimator.batch_size) if isinstance(estimator.batch_size, Integral) else 1,
-        l1=problem.penalty.l1,
-        l2=problem.penalty.l2,
-        fit_intercept=problem.fit_intercept,
-        optimizer=OPTIMIZERS.index(estimator.optimizer),
-        momentum=float(estimator.momentum),
-        passive_aggressive=_PASSIVE_AGGRESSIVE.get(name or "", 0),
-    )
+    size = 1 if estimator.batch_size == "auto" else estimator.batch_size
+    passive_aggressive = _PASSIVE_AGGRESSIVE.get(name or "", 0)
     needed = "hinge" if classifier else "epsilon_insensitive"
-    if rule.passive_aggressive and estimator.loss != needed:
+    if passive_aggressive and estimator.loss != needed:
         raise ValueError(f"Learning rate {name!r} only works with loss {needed!r}.")
     return ScheduledOptions(
         tol=estimator.tol,
         patience=int(estimator.n_iter_no_change),
         schedule=rate,
         adaptive=name == "adaptive",
-        rule=rule,
-        full_batch=estimator.batch_size is None,
+        batch_size=None if size is None else int(size),
+        optimizer=OPTIMIZERS.index(estimator.optimizer),
+        momentum=float(estimator.momentum),
+        passive_aggressive=passive_aggressive,
         average_after=int(estimator.average),
         shuffle=bool(estimator.shuffle),
         seed=seed,

@@ -13,15 +13,13 @@ from fastsgd._sgd.layouts import Model, n_outputs
 class Average(NamedTuple):
     total: Array
     weight: Array  # one number
-    first_step: int  # of this call, that counts
 
 
 @helper
-def count_iterate(average: Average, step: int, model: Model, scale: float) -> None:
-    if step >= average.first_step:
-        average.weight[0] += scale
-        for j in range(model.size, model.size + n_outputs(model)):
-            average.total[j] += model.values[j]
+def count_iterate(average: Average, model: Model, scale: float) -> None:
+    average.weight[0] += scale
+    for j in range(model.size, model.size + n_outputs(model)):
+        average.total[j] += model.values[j]
 
 
 @helper

@@ -1,139 +1,201 @@
 """A whole epoch of `descend`, cut into slices for Ctrl-C and for threads."""
 
+import math
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from fastsgd._jit.compilation import Array
-from fastsgd._jit.matrices import Matrix, entries_per_row
-from fastsgd._jit.threads import map_in_threads, rows_per_call, waves
-from fastsgd._sgd.block_momentum import BlockMomentum, merges_per_epoch, shortest_slice
-from fastsgd._sgd.descent import Rule
-from fastsgd._sgd.progress import Progress
-from fastsgd._sgd.slices import Descent
-from fastsgd._sgd.slopes import RowLoss
+from fastsgd._jit.matrices import NO_VALUES
+from fastsgd._jit.threads import map_in_threads, rows_per_call
+from fastsgd._sgd.descent import SCALE, descend
+from fastsgd._sgd.merging import (
+    Copies,
+    fewest_merges,
+    merges_that_pay,
+    momentum_for,
+    shortest_slice,
+)
+from fastsgd._sgd.optimizers import SGD
+from fastsgd._sgd.slopes import Data, RowLoss
+from fastsgd._sgd.state import NO_AVERAGE, State, merge_states
+from fastsgd._sgd.workspace import (
+    ALL_COLUMNS,
+    Workspace,
+    moving_columns,
+    open_workspace,
+    packed_sizes,
+    save_model,
+    save_state,
+)
 
 Span: TypeAlias = Callable[[int, int], Array]  # (start, stop) to the rows or rates between them
-# The new state, the sum of the losses seen (for several outputs, one each) and of the weights.
-Outcome: TypeAlias = tuple[Progress, Any, float]
 
-MERGES = "average", "momentum"
+_SCATTERED_COST = 4  # An entry of CSR takes about as long as this many dense ones.
 
 
-class _Epoch(NamedTuple):
-    data: tuple[Matrix, Array, Array]
+class Epoch(NamedTuple):
+    """The rows to visit, and what to minimise on them."""
+
+    data: Data
     loss: RowLoss
-    rule: Rule
     rows: Span
     n_rows: int
-    rates: Span
-    first_step: int
-    n_updates: int
-    longest_slice: int  # in updates
+    rates: Span  # by the step
+    batch_size: int = 1
+    l1: float = 0.0
+    l2: float = 0.0
+    fit_intercept: bool = True
 
-    def cut(self, start: int, stop: int, n_before: int) -> tuple[Array, Array, range]:
-        """Return the rows of some batches, and their rates and steps after ``n_before`` others."""
-        size, first = self.rule.batch_size, self.first_step + n_before
-        order, steps = (
-            self.rows(start * size, min(stop * size, self.n_rows)),
-            range(first, first + stop - start),
-        )
-        return order, self.rates(steps.start, steps.stop), steps
+    def row_cost(self) -> float:
+        """Return the cost of a row for one output, in dense entries."""
+        X = self.data[0]
+        if isinstance(X, np.ndarray):
+            return X.shape[1]
+        return _SCATTERED_COST * len(X[0]) / (len(X[2]) - 1)
+
+
+def span_of(values: Array) -> Span:
+    return lambda start, stop: values[start:stop]
+
+
+def no_state(n_outputs: int) -> State:
+    """Return the state of plain SGD that starts afresh, and keeps only the count of its steps."""
+    return State._make((SGD, 0.0, NO_AVERAGE, (), np.zeros((n_outputs, 2), int), None, None, None))
 
 
 def run_epoch(
-    X: Matrix,
-    y: Array,
-    weights: Array,
-    progress: Progress,
-    loss: RowLoss,
-    rule: Rule,
-    rows: Span,
-    n_rows: int,
-    rates: Span,
-    n_threads: int,
-    merge: str = "average",
-) -> Outcome:
-    """Visit ``n_rows`` rows.
+    epoch: Epoch,
+    coef: Array,
+    intercept: Array,
+    state: State,
+    n_threads: int = 1,
+    merge: str = "momentum",
+) -> Array | None:
+    """Update ``coef``, of shape (n_outputs, n_features), ``intercept`` and ``state`` in place.
 
-    Threads descend from the same model on slices of their own, and their models
-    are merged after each slice. Nothing is shared, so the result is repeatable.
+    Return the sum of the sample weights, then that of the losses seen for each output.
+    If these or the model are not finite, return None and change nothing.
     """
-    if rule.batch_size > n_rows > 0:  # The batch size sets the room for slopes.
-        rule = rule._replace(batch_size=n_rows)
-    n_outputs, size = progress.model.size // (X.shape[1] + 1), rule.batch_size
-    brief = rows_per_call(X.shape[1] * n_outputs, entries_per_row(X) * n_outputs)
-    counts = progress.steps, -(-n_rows // size), max(1, brief // size)
-    epoch = _Epoch((X, y, weights), loss, rule, rows, n_rows, rates, *counts)
-    if merge == "momentum":
-        n_slices = epoch.n_updates // shortest_slice(rule)
-        while n_threads > 1 and n_threads * merges_per_epoch(n_threads) > n_slices:
-            n_threads -= 1  # Too few updates to make up for the delay of the momentum.
-        if n_threads > 1:
-            return _merge_with_momentum(epoch, progress, n_threads)
-    return _merge_by_average(epoch, progress, n_threads)
+    n_updates = -(-epoch.n_rows // epoch.batch_size)
+    if n_threads > 1:
+        plan = _plan(epoch, coef, state, n_updates, n_threads, merge)
+        if plan is not None:
+            return _run_threads(epoch, coef[:, None], intercept, state, plan, merge)
+    coef, sparse = coef[:, None], not isinstance(epoch.data[0], np.ndarray)
+    work, columns = _run_slices(epoch, coef, intercept, state, n_updates)
+    if not save_model(work, coef, intercept, sparse, columns):
+        return None
+    save_state(work, state, sparse, columns)
+    return work.gradient.seen
 
 
-def _merge_by_average(epoch: _Epoch, progress: Progress, n_threads: int) -> Outcome:
-    def run(span: tuple[int, int]) -> Outcome:
-        descent = Descent(epoch.data, progress, epoch.loss, epoch.rule)
-        scale, _ = descent.run(*epoch.cut(*span, span[0]), 1.0)
-        return descent.progress(scale), *descent.seen()
+def summed_losses(data: Data, loss: RowLoss, rows: Array, coef: Array, intercept: Array) -> Array:
+    """Return each output's weighted loss on some rows. At a rate of zero, an epoch only reads."""
+    epoch = Epoch(data, loss, span_of(rows), len(rows), lambda *_: np.zeros(1))
+    work, _ = _run_slices(epoch, coef[:, None], intercept, no_state(len(coef)), len(rows))
+    return work.gradient.seen[1:]
 
-    loss_sum = weight_sum = 0.0
-    for spans in waves(epoch.n_updates, epoch.longest_slice, n_threads):
-        branches, losses, seen = zip(*map_in_threads(run, spans), strict=True)
-        with np.errstate(all="ignore"):
-            progress = progress.merged_with(branches, [stop - start for start, stop in spans])
-            loss_sum, weight_sum = loss_sum + sum(losses), weight_sum + sum(seen)
-        if not np.isfinite(loss_sum).all():
+
+def _run_slices(
+    epoch: Epoch, coef: Array, intercept: Array, state: State, n_updates: int
+) -> tuple[Workspace, Array]:
+    """Descend on one thread. Return the workspace, and the columns that it holds."""
+    X, first, columns = epoch.data[0], state.steps, ALL_COLUMNS
+    longest = 1 if n_updates <= 1 else _longest_slice(epoch, coef)
+    if n_updates <= longest and not isinstance(X, np.ndarray):
+        order = epoch.rows(0, epoch.n_rows)
+        columns = moving_columns(X, order, coef.shape[2], state, epoch.l1, epoch.l2)
+    work = _open(epoch, coef, intercept, state, min(longest, n_updates), columns, NO_VALUES)
+    for start in range(0, n_updates, longest):
+        if not math.isfinite(work.gradient.seen.item(1)):
             break
-    return progress, loss_sum, weight_sum
+        _descend(epoch, work, state, start, min(start + longest, n_updates), first + start)
+    return work, columns
 
 
-@np.errstate(all="ignore")
-def _merge_with_momentum(epoch: _Epoch, start: Progress, n_threads: int) -> Outcome:
-    block = BlockMomentum(epoch.data[0], start, epoch.rule, n_threads)
-    descents = [Descent(epoch.data, start, epoch.loss, epoch.rule, copy) for copy in block.copies]
-
-    def run(task: tuple[Descent, list[int]]) -> tuple[Array, float, bool]:
-        order, rates, steps = epoch.cut(*task[1])
-        return order, *task[0].run(order, rates, steps, block.scale)
-
-    n_merges = merges_per_epoch(n_threads, carried_on=start.block_momentum is not None)
-    plan = _slices_far_apart(epoch, n_threads, n_merges)
-    for wave in plan:
-        ends = map_in_threads(run, [*zip(descents, wave, strict=True)])
-        orders, scales, flushed = zip(*ends, strict=True)
-        block.merge(orders, scales, any(flushed), last=wave is plan[-1])
-    model, momentum = block.result()
-    branches = [descent.progress(1.0) for descent in descents]
-    end = replace(start.merged_with(branches, [1] * n_threads, model), block_momentum=momentum)
-    losses, seen = zip(*(descent.seen() for descent in descents), strict=True)
-    return end, sum(losses), sum(seen)
+def _longest_slice(epoch: Epoch, coef: Array) -> int:
+    return max(rows_per_call(coef.size, epoch.row_cost() * len(coef)) // epoch.batch_size, 1)
 
 
-def _slices_far_apart(epoch: _Epoch, n_threads: int, n_merges: int) -> list[list[list[int]]]:
-    """Return the arguments of `_Epoch.cut` for each merge and thread.
+def _open(
+    epoch: Epoch, coef: Array, intercept: Array, state: State, n_steps: int, *arrays: Array
+) -> Workspace:
+    size = min(epoch.batch_size, epoch.n_rows)  # It sets the room for slopes.
+    kernel = len(coef) if len(coef) > 1 else None, size if size > 1 else None, epoch.l1 or None
+    return open_workspace(epoch.data[0], coef, intercept, state, *kernel, n_steps, *arrays)
+
+
+def _descend(epoch: Epoch, work: Workspace, state: State, start: int, stop: int, step: int) -> None:
+    """Visit the batches from ``start`` to ``stop``, the first of them at ``step``."""
+    data, loss, rows, n_rows, rates, size, l1, l2, fit_intercept = epoch
+    visit = rows(start * size, min(stop * size, n_rows)), rates(step, step + stop - start)
+    descend(data, *visit, loss, l1, l2, fit_intercept, state.average_from - step, *work)
+
+
+def _plan(
+    epoch: Epoch, coef: Array, state: State, n_updates: int, n_threads: int, merge: str
+) -> Array | None:
+    """Return the start, stop and step of `_descend` for each merge and thread; None for one thread.
 
     Each thread works through its own part of the order. Neighbouring slices can be much alike,
     and then the curvature swings from merge to merge, which momentum amplifies without bound.
     """
-    unit = shortest_slice(epoch.rule)
-    n_units, n_brief = epoch.n_updates // unit, -(-epoch.n_updates // epoch.longest_slice)
-    n_merges = min(max(n_merges, -(-n_brief // n_threads)), n_units // n_threads)
+    has_momentum = merge == "momentum"
+    unit = shortest_slice(state) if has_momentum else 1
+    n_units, n_merges = n_updates // unit, 1
+    while n_threads > 1 and n_threads * (fewest_merges(n_threads) if has_momentum else 1) > n_units:
+        n_threads -= 1
+    if n_threads == 1:
+        return None
+    if has_momentum:
+        cost = epoch.n_rows * epoch.row_cost() * len(coef)
+        n_merges = merges_that_pay(cost, coef.size, n_threads)
+    n_brief = -(-n_updates // (_longest_slice(epoch, coef) * n_threads))
+    n_merges = min(max(n_merges, n_brief), n_units // n_threads)
     cuts = np.arange(n_merges * n_threads + 1) * n_units // (n_merges * n_threads) * unit
-    cuts[-1] = epoch.n_updates
+    cuts[-1] = n_updates
     starts, stops = (ends.reshape(n_threads, n_merges).T for ends in (cuts[:-1], cuts[1:]))
     n_before = (stops - starts).cumsum().reshape(starts.shape) - (stops - starts)
-    return np.stack([starts, stops, n_before], axis=-1).tolist()
+    return np.stack([starts, stops, state.steps + n_before], axis=-1)
 
 
-def summed_loss(
-    X: Matrix, y: Array, weights: Array, model: Array, loss: RowLoss, rows: Array
-) -> float:
-    """Return the weighted loss of some rows. At a rate of zero, an epoch only reads it."""
-    visit = lambda start, stop: rows[start:stop], len(rows), lambda *_: np.zeros(1)
-    return float(np.sum(run_epoch(X, y, weights, Progress(model), loss, Rule(), *visit, 1)[1]))
+@np.errstate(all="ignore")
+def _run_threads(
+    epoch: Epoch, coef: Array, intercept: Array, state: State, plan: Array, merge: str
+) -> Array | None:
+    """Threads share nothing between merges, so the result is repeatable."""
+    (n_merges, n_threads, _), (n_outputs, _, n_features) = plan.shape, coef.shape
+    sparse, lengths = not isinstance(epoch.data[0], np.ndarray), plan[..., 1] - plan[..., 0]
+    size, length = packed_sizes(n_outputs, n_features, sparse)
+    momentum = momentum_for(n_threads, n_merges) if merge == "momentum" else 0.0
+    copies, longest = Copies(n_threads, length, momentum, sparse), int(lengths.max())
+    state = state if epoch.l1 else state._replace(paid=None)
+    works: list[Any] = [None] * n_threads
+
+    def run_slice(slices: list[list[int]], thread: int) -> float:
+        if works[thread] is None:
+            room = longest, ALL_COLUMNS, copies.values[thread]
+            works[thread] = _open(epoch, coef, intercept, state, *room)
+            copies.note_start(thread)
+        work = works[thread]
+        _descend(epoch, work, state, *slices[thread])
+        scale, work.tally[SCALE] = work.tally[SCALE], 1.0  # The merge folds it into the weights.
+        return scale
+
+    for number, slices in enumerate(plan.tolist(), 1):
+        scales = np.array(map_in_threads(partial(run_slice, slices), range(n_threads)))
+        copies.merge(size, n_outputs, scales, lengths[number - 1], number == n_merges)
+
+    seen = works[0].gradient.seen
+    for work in works[1:]:
+        seen += work.gradient.seen
+    if not save_model(works[0], coef, intercept, sparse, ALL_COLUMNS):
+        return None
+    branches = [state.copy() for _ in works]
+    for work, branch in zip(works, branches, strict=True):
+        save_state(work, branch, sparse, ALL_COLUMNS)
+    merge_states(state, branches, lengths.sum(axis=0).tolist())
+    return seen

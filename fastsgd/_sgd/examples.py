@@ -20,7 +20,7 @@ from numba.core.errors import NumbaError, UnsupportedBytecodeError
 from fastsgd._jit.compilation import FLAGS, Array
 from fastsgd._jit.lanes import prefetch
 from fastsgd._sgd.epochs import Span
-from fastsgd._sgd.optimizers import SGD, bias_corrections, optimizer_step
+from fastsgd._sgd.optimizers import SGD, adam_fill, formula_of, optimizer_step
 
 _LOOKAHEAD = 8
 _FIRST_SLICE, _LONGEST_SLICE, _BRIEF_SECONDS = 64, 1 << 17, 0.01
@@ -60,10 +60,12 @@ def _build_loop(example_loss: Callable[..., float]) -> Callable[..., float]:
             filled += 1
             if filled == batch_size or position + 1 == rows_left:
                 eta, mean = rates[min(update, len(rates) - 1)], 1 / filled
-                corrections = bias_corrections(optimizer, momentum, step + update)
+                formula = formula_of(optimizer, momentum, adam_fill(momentum, step + update + 1.0))
                 for j in range(len(params)):
                     slope, gradient[j] = mean * gradient[j], 0.0
-                    move, _ = optimizer_step(optimizer, momentum, corrections, moments, j, slope)
+                    moments[0, j], moments[1, j], move, _ = optimizer_step(
+                        formula, moments[0, j], moments[1, j], slope
+                    )
                     params[j] -= eta * move
                 update, filled = update + 1, 0
         return loss_sum

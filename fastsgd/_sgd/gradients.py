@@ -7,7 +7,8 @@ import numpy as np
 from fastsgd._jit.compilation import Array, by_class
 from fastsgd._jit.quads import QUAD, add_quad, dot_quad, quad_at
 from fastsgd._jit.rows import Rows, row_at
-from fastsgd._sgd.layouts import Model, add_outer, multiply, n_outputs, start_of
+from fastsgd._sgd.layouts import ByOutput, Model, OneOutput, add_outer, multiply, n_outputs
+from fastsgd._sgd.products import add_block, multiply_block
 from fastsgd._sgd.slopes import Data, RowLoss, differentiate, prefetch_targets
 
 Factors: TypeAlias = tuple[float, float]  # for the coefficients, and for the intercepts
@@ -38,7 +39,7 @@ class Factored(NamedTuple):
 
 
 class Summed(NamedTuple):
-    """The sum itself. Dense rows are added four at a time, while they are still in the cache."""
+    """The sum itself, for dense rows. They are added while they are still in the cache."""
 
     slopes: Array
     seen: Array
@@ -47,6 +48,10 @@ class Summed(NamedTuple):
 
 
 Gradient: TypeAlias = OneRow | Factored | Summed
+
+
+def _stated_size(gradient: Factored | Summed) -> int:
+    return gradient.batch_size
 
 
 def _row_batch(gradient: OneRow, order: Array, step: int, ahead: int) -> Batch:
@@ -101,26 +106,57 @@ def _accumulate_sum(
     model: Model,
     scale: float,
 ) -> None:
+    for j in range(len(gradient.total)):
+        gradient.total[j] = 0.0
+    _add_to_sum(model, gradient, data, batch, loss, eta, scale)
+
+
+def _add_quads(
+    model: OneOutput,
+    gradient: Summed,
+    data: Data,
+    batch: Batch,
+    loss: RowLoss,
+    eta: float,
+    scale: float,
+) -> None:
     X, (order, start, stop, ahead) = data[0], batch
     slopes, seen, _, total = gradient
-    for j in range(len(total)):
-        total[j] = 0.0
     for first in range(start, stop, QUAD):
         rows, upcoming = quad_at(order, first), quad_at(order, first + max(ahead, QUAD))
-        for k in range(n_outputs(model)):
-            products = dot_quad(X, rows, model.values[start_of(model, k) :], None, upcoming)
-            slopes[0, k], slopes[1, k], slopes[2, k], slopes[3, k] = products
+        products = dot_quad(X, rows, model.values, None, upcoming)
+        slopes[0, 0], slopes[1, 0], slopes[2, 0], slopes[3, 0] = products
         for i in range(QUAD):
             prefetch_targets(data, upcoming[i])
             if first + i < stop:
                 differentiate(loss, data, rows[i], eta, model, scale, slopes[i], seen)
             else:
-                for k in range(n_outputs(model)):
-                    slopes[i, k] = 0.0
-        for k in range(n_outputs(model)):
-            four = slopes[0, k], slopes[1, k], slopes[2, k], slopes[3, k]
-            add_quad(X, rows, four, total[start_of(model, k) :], None, upcoming)
-            total[np.uint64(model.size + k)] += four[0] + four[1] + four[2] + four[3]
+                slopes[i, 0] = 0.0
+        four = slopes[0, 0], slopes[1, 0], slopes[2, 0], slopes[3, 0]
+        add_quad(X, rows, four, total, None, upcoming)
+        total[np.uint64(model.size)] += four[0] + four[1] + four[2] + four[3]
+
+
+def _add_blocks(
+    model: ByOutput,
+    gradient: Summed,
+    data: Data,
+    batch: Batch,
+    loss: RowLoss,
+    eta: float,
+    scale: float,
+) -> None:
+    X, (order, start, stop, _) = data[0], batch
+    slopes, seen, _, total = gradient
+    for first in range(start, stop, len(slopes)):
+        n_rows = min(len(slopes), stop - first)
+        multiply_block(model, X, order, first, n_rows, slopes)
+        for i in range(n_rows):
+            prefetch_targets(data, row_at(order, first + n_rows + i))
+            differentiate(loss, data, row_at(order, first + i), eta, model, scale, slopes[i], seen)
+            for k in range(model.n_outputs):
+                total[model.size + k] += slopes[i, k]
+        add_block(model, X, order[first : first + n_rows], slopes, total)
 
 
 def _add_sum(
@@ -132,6 +168,8 @@ def _add_sum(
         vector[j] += factors[1] * gradient.total[j]
 
 
+_add_to_sum = by_class({OneOutput: _add_quads, ByOutput: _add_blocks})
+batch_size_of = by_class({OneRow: lambda gradient: 1, Factored: _stated_size, Summed: _stated_size})
 batch_at = by_class({OneRow: _row_batch, Factored: _full_batch, Summed: _full_batch})
 # gradient = sum(s * loss'(y, scale * x . coefficients + intercept) * x) over the batch
 accumulate_gradient = by_class(

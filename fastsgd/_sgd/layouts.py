@@ -4,14 +4,15 @@ The first ``size`` values are coefficients, and an intercept for each output fol
 Gradients, moments and averages lie the same way, so update rules need not know the order.
 """
 
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from fastsgd._jit.compilation import Array, by_class
-from fastsgd._jit.lanes import WIDTH, load, padded_zeros, splat, store
-from fastsgd._jit.matrices import Matrix
+from fastsgd._jit.compilation import Array, Kernel, Output, by_class, helper
+from fastsgd._jit.lanes import WIDTH, load, splat, store
 from fastsgd._jit.rows import Rows, add_row, dot, prefetch_stored, stored
+
+_TILE = 256  # columns that are copied for one output after another, within the first cache
 
 
 class OneOutput(NamedTuple):
@@ -39,49 +40,66 @@ class ByColumn(NamedTuple):
 Model: TypeAlias = OneOutput | ByOutput | ByColumn
 
 
-class Packing:
-    """Converts arrays of shape ([n_outputs,] n_features + 1) to flat vectors and back."""
+@helper
+def _strides(array: Array, vector: Array, n_features: int, sparse: bool) -> tuple[int, ...]:
+    """Return the steps in ``vector`` between outputs, slots and columns, and to the intercepts.
 
-    def __init__(self, shape: tuple[int, ...], sparse: bool) -> None:
-        self._shape, self.sparse = shape, sparse
-        self.n_outputs, self._n_features = shape[0] if len(shape) == 2 else 1, shape[-1] - 1
-        self.stride = self._n_features if sparse else -(-self._n_features // WIDTH) * WIDTH
-        self.size = self.n_outputs * self.stride
+    An array of moments has several slots for each weight. For dense rows each slot is a
+    vector of its own. For CSR those of a column lie together, and cost one cache miss.
+    """
+    n_outputs, n_slots, _ = array.shape
+    if sparse:
+        return 1, n_outputs, n_slots * n_outputs, n_features * n_slots * n_outputs
+    stride = -(-n_features // WIDTH) * WIDTH
+    return stride, len(vector) // n_slots, 1, n_outputs * stride
 
-    @classmethod
-    def of(cls, X: Matrix, model: Array) -> Self:
-        return cls(model.shape, sparse=not isinstance(X, np.ndarray))
 
-    def zeros(self, count: int) -> Array:
-        """Return vectors with room for whole lanes at any coefficient."""
-        return padded_zeros(count, self.size + self.n_outputs + WIDTH)
+@Kernel
+def pack(array: Array, vector: Output, n_features: int, sparse: bool, columns: Array) -> None:
+    """Copy some columns, or all if none is given, of (outputs, slots, n_features [+ 1])."""
+    by_output, by_slot, by_column, intercepts = _strides(array, vector, n_features, sparse)
+    for first in range(0, len(columns) or n_features, _TILE):
+        for k in range(array.shape[0]):
+            for slot in range(array.shape[1]):
+                row, start = array[k, slot], k * by_output + slot * by_slot
+                for j in columns[first : first + _TILE]:
+                    vector[start + j * by_column] = row[j]
+                for j in range(first, 0 if len(columns) else min(first + _TILE, n_features)):
+                    vector[np.uint64(start + j * by_column)] = row[np.uint64(j)]
+                if first == 0 and len(row) > n_features:
+                    vector[intercepts + slot * by_slot + k] = row[n_features]
 
-    def pack(self, array: Array | None, vector: Array | None = None) -> Array:
-        """Return ``array`` as a vector, new or given. None stands for zeros."""
-        vector = self.zeros(1)[0] if vector is None else vector
-        if array is not None:
-            self._coefficients(vector)[:] = array[..., :-1]
-            vector[self.size : self.size + self.n_outputs] = array[..., -1]
-        return vector
 
-    def unpack(self, vector: Array) -> Array:
-        used = vector[: self.size + self.n_outputs]
-        if self.sparse:
-            return used.reshape(self._shape[::-1]).T
-        parts = self._coefficients(vector), used[self.size :, None]
-        return np.concatenate(parts, axis=1).reshape(self._shape)
+@Kernel
+def unpack(
+    array: Output, vector: Array, n_features: int, sparse: bool, columns: Array, scale: float
+) -> None:
+    """Undo `pack`, and multiply the coefficients by ``scale``."""
+    by_output, by_slot, by_column, intercepts = _strides(array, vector, n_features, sparse)
+    for first in range(0, len(columns) or n_features, _TILE):
+        for k in range(array.shape[0]):
+            for slot in range(array.shape[1]):
+                row, start = array[k, slot], k * by_output + slot * by_slot
+                for j in columns[first : first + _TILE]:
+                    row[j] = scale * vector[start + j * by_column]
+                for j in range(first, 0 if len(columns) else min(first + _TILE, n_features)):
+                    row[np.uint64(j)] = scale * vector[np.uint64(start + j * by_column)]
+                if first == 0 and len(row) > n_features:
+                    row[n_features] = vector[intercepts + slot * by_slot + k]
 
-    def model(self, values: Array) -> Model:
-        if self.n_outputs == 1:
-            return OneOutput(values, self.size)
-        if self.sparse:
-            return ByColumn(values, self.size, self.n_outputs)
-        return ByOutput(values, self.size, self.n_outputs, self.stride)
 
-    def _coefficients(self, vector: Array) -> Array:
-        if self.sparse:
-            return vector[: self.size].reshape(-1, self.n_outputs).T
-        return vector[: self.size].reshape(self.n_outputs, -1)[:, : self._n_features]
+@Kernel
+def is_finite(losses: Array, values: Array, size: int, n_outputs: int, columns: Array) -> bool:
+    """Return whether losses are finite, and a packed model's intercepts and given columns."""
+    total = 0.0
+    for loss in losses:
+        total += 0.0 * loss
+    for j in range(size if len(columns) else 0, size + n_outputs):
+        total += 0.0 * values[np.uint64(j)]
+    for column in columns:
+        for k in range(n_outputs):
+            total += 0.0 * values[column * n_outputs + k]
+    return total == 0
 
 
 def _multiply_one(model: OneOutput, X: Rows, row: int, upcoming: int, products: Array) -> None:
@@ -138,7 +156,7 @@ n_outputs = by_class(
         ByColumn: lambda model: model.n_outputs,
     }
 )
-# Where the coefficients of output k begin.
+# Where the coefficients of output k begin, for dense rows.
 start_of = by_class({OneOutput: lambda model, k: 0, ByOutput: lambda model, k: k * model.stride})
 # products[k] = x . coefficients of output k
 multiply = by_class(

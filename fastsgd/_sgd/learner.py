@@ -1,7 +1,10 @@
 """Textbook SGD as the estimators see it: a whole fit, a chunk, a single row, a saved state."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import scipy.sparse as sp
@@ -9,20 +12,44 @@ import scipy.sparse as sp
 from fastsgd._design.blocks import Block
 from fastsgd._design.sources import MemorySource, Source
 from fastsgd._jit.compilation import Array
-from fastsgd._jit.matrices import Matrix
+from fastsgd._jit.matrices import NO_VALUES, Matrix
 from fastsgd._objective.penalty import Penalty, Problem
-from fastsgd._sgd.scheduled import ScheduledOptions, scheduled_solvers
-from fastsgd._sgd.scheduled_row import ScheduledRow
+from fastsgd._sgd.blow_up import (
+    BLOW_UP,
+    Totals,
+    by_objective,
+    constant_margins,
+    diverged,
+    mean_losses,
+)
+from fastsgd._sgd.epochs import run_epoch, span_of, summed_losses
+from fastsgd._sgd.plateau import Pace, Plateau
+from fastsgd._sgd.scheduled import Descent, ScheduledOptions, descend_block, with_outputs
+from fastsgd._sgd.state import STEPS, State, carry_over, state_from_format_2
+from fastsgd.schedules import rates_between
 
-_SIGNS = {True: np.ones(1), False: -np.ones(1)}
+_FIRST_ROW = np.zeros(1, np.int64)
+_RATES_AHEAD = 256  # A schedule costs as much for one step as for this many.
+
+
+class Record(NamedTuple):
+    """How far one objective has come: that of an output, or the multinomial of all."""
+
+    n_epochs: int = 0
+    best: float = math.inf
+    n_stale: int = 0
+    slowdown: float = 1.0
+    reference_loss: float = 0.0  # the largest of a trivial model
 
 
 @dataclass(eq=False, slots=True)
 class ScheduledLearner:
     """Never changed in place."""
 
-    states: list[dict[str, Any]]
-    weights: Array  # a row for each output, which ends in its intercept
+    descent: Descent
+    records: list[Record]
+    n_rows: int  # in all calls; with their weight, it scales the sample weights to a mean of one
+    weight: float
     penalty: Penalty
     epsilon: float | None
     converged: bool
@@ -35,49 +62,85 @@ class ScheduledLearner:
         return self.last_objective
 
     def coef(self) -> Array:
-        return self.weights[:, :-1] + 0.0
+        return self.descent.model(self.penalty.has_l1)[0] + 0.0
 
     def sparse_coef(self) -> Matrix:
         return sp.csr_matrix(self.coef())
 
     def intercept(self) -> Array:
-        return self.weights[:, -1] + 0.0
+        return self.descent.model(self.penalty.has_l1)[1] + 0.0
 
     def products(self, X: Matrix) -> Array:
-        return X @ self.weights[:, :-1].T
+        return X @ self.descent.model(self.penalty.has_l1)[0].T
 
     def undo(self) -> None:
         pass
 
     def saved(self) -> dict[str, Any]:
         return {
-            "states": self.states,
-            "weights": self.weights,
+            "coef": self.descent.coef,
+            "intercept": self.descent.intercept,
+            "state": self.descent.state._asdict(),
+            "records": [record._asdict() for record in self.records],
             "penalty": [self.penalty.l1, self.penalty.l2],
-            "epsilon": self.epsilon,
-            "converged": self.converged,
-        }
+        } | {name: getattr(self, name) for name in ("n_rows", "weight", "epsilon", "converged")}
 
     @classmethod
     def restored(cls, saved: dict[str, Any]) -> Self:
+        state = State._make(saved["state"][name] for name in State._fields)
+        descent = Descent(saved["coef"], saved["intercept"], state)
+        records = [Record(**record) for record in saved["records"]]
         known = Penalty(*saved["penalty"]), saved["epsilon"], saved["converged"]
-        return cls(saved["states"], saved["weights"], *known)
+        return cls(descent, records, saved["n_rows"], saved["weight"], *known)
 
     @classmethod
     def from_format_2(
-        cls,
-        states: list[dict[str, Any]],
-        weights: Array,
-        penalty: Penalty,
-        epsilon: float | None,
-        converged: bool,
-    ) -> Self:
-        """Read the states that release 0.1 or 0.2 saved. ``weights`` are those it published."""
-        return cls(states, weights, penalty, epsilon, converged)
+        cls, states: list[dict[str, Any]], averages: bool, *known: Any
+    ) -> "ScheduledLearner":
+        """Read what release 0.1 or 0.2 saved. ``known`` is the penalty, epsilon and convergence."""
+        model = np.vstack([state["progress"]["model"] for state in states])
+        state = state_from_format_2([state["progress"] for state in states], averages)
+        records = [
+            Record(s["n_epochs"], **s["plateau"], **{key: s[key] for key in Record._fields[-2:]})
+            for s in states
+        ]
+        descent = Descent(model[:, :-1].copy(), model[:, -1].copy(), state)
+        return cls(descent, records, states[0]["n_rows"], states[0]["weight"], *known)
+
+
+def _pace(options: ScheduledOptions, record: Record) -> Pace:
+    plateau = Plateau(record.best, record.n_stale)
+    return Pace(options.schedule, options.adaptive, options.patience, plateau, record.slowdown)
+
+
+def _reviewed(
+    options: ScheduledOptions, record: Record, objective: float, rate: float, score: float | None
+) -> tuple[Record, bool]:
+    """Return the record after an epoch, and whether its objective, or the score, has settled."""
+    pace, settled = _pace(options, record), False
+    if options.tol is not None:
+        value, unit = (objective, abs(objective)) if score is None else (-score, 1.0)
+        settled = pace.has_settled(value, options.tol * unit, rate)
+    plateau = pace.plateau.best, pace.plateau.n_stale
+    return Record(record.n_epochs + 1, *plateau, pace.slowdown, record.reference_loss), settled
+
+
+def _objectives(problem: Problem, coef: Array, seen: Array) -> Array:
+    """Return the mean loss that a pass saw, plus the penalty."""
+    values, penalty = seen[1:] / seen[0], problem.penalty
+    if penalty.l2:
+        values += penalty.l2 / 2 * np.vecdot(coef, coef)
+    if penalty.l1:
+        values += penalty.l1 * np.abs(coef).sum(axis=1)
+    return by_objective(values, problem.loss)
 
 
 class ScheduledFit:
-    """All outputs on their way, an epoch at a time. ``source`` holds targets as they were read."""
+    """Runs epochs until each objective has not fallen by ``tol``, relatively, for a while.
+
+    Outputs that are in step share one pass over X. ``source`` holds targets as they were read.
+    ``start`` has a row for each output, which ends in its intercept.
+    """
 
     name = "sgd"
 
@@ -90,44 +153,131 @@ class ScheduledFit:
         start: Array | None,
         previous: ScheduledLearner | None = None,
     ) -> None:
-        starts: Any = [None] * targets.n_outputs if start is None else list(start)
-        states = previous.states if previous else None
-        self._problem = problem
-        self._solvers = scheduled_solvers(source, targets, problem, options, starts, states)
-        self.n_rows, self.rate, self.objective = self._solvers[0].n_rows, np.nan, np.nan
+        self._source = source.transformed(targets.encode, problem.loss)
+        self._problem, self._options, self._is_resumed = problem, options, previous is not None
+        self._totals = totals = self._source.total(Totals.of)
+        if options.batch_size is None and not source.in_memory:
+            raise ValueError("batch_size=None needs all rows in memory. Give a batch size.")
+        if not totals.weight:
+            raise ValueError("The weights of all rows are zero. Give some row a positive weight.")
+        self._all_rows = totals.n_rows + (previous.n_rows if previous else 0)
+        self._all_weight = totals.weight + (previous.weight if previous else 0.0)
+        self.n_rows, self.rate, self.objective = totals.n_rows, np.nan, np.nan
+        self.shortfall = (
+            "Maximum number of iteration reached before convergence. "
+            "Raise max_iter or tol, or use learning_rate='auto'."
+        )
+
+        shape = targets.n_outputs, totals.n_features
+        state = options.blank_state(problem, shape, totals.n_rows)
+        self._descent, self._start = Descent(np.zeros(shape), np.zeros(shape[0]), state), start
+        self._records = [Record()] * (1 if problem.loss.is_multiclass else shape[0])
+        if previous is not None:
+            self._resume(previous)
+        if start is not None:
+            self._descent.coef[:], self._descent.intercept[:] = start[:, :-1], start[:, -1]
+        self._objectives, self._rates = np.full((2, len(self._records)), np.nan)
+        self._running, self._is_poor = list(range(len(self._records))), False
+
+    def _resume(self, previous: ScheduledLearner) -> None:
+        """Go on from a copy, perhaps with more columns or with other parameters."""
+        old, new = previous.descent, self._descent
+        new.coef[:, : old.coef.shape[1]], new.intercept[:] = old.coef, old.intercept
+        steps = old.state.counts[:, STEPS]
+        if len(previous.records) == len(self._records):
+            self._records = list(previous.records)
+        else:  # The loss has changed to or from the multinomial: the latest clock goes on.
+            latest = previous.records[steps.argmax()]
+            self._records = [latest._replace(best=math.inf, n_stale=0)] * len(self._records)
+        if len(self._records) > 1 or (steps == steps[0]).all():
+            carry_over(old.state, new.state)
+        else:
+            new.state.counts[:, STEPS] = steps.max()
 
     @property
     def finished(self) -> bool:
-        return all(solver.finished for solver in self._solvers)
+        return not self._running
 
     @property
     def converged(self) -> bool:
-        return all(solver.converged for solver in self._solvers)
-
-    @property
-    def shortfall(self) -> str:
-        return next(solver.shortfall for solver in self._solvers if not solver.converged)
+        return self.finished and not self._is_poor
 
     @property
     def model(self) -> Array:
-        return np.vstack([solver.model for solver in self._solvers])
+        return np.column_stack(self._descent.model(self._problem.penalty.has_l1))
 
     def run_epoch(self) -> None:
-        running = [solver for solver in self._solvers if not solver.finished]
-        for solver in running:
-            solver.run_epoch()
-        self.rate, self.objective = running[0].rate, sum(s.objective for s in self._solvers)
+        in_step = defaultdict(list)
+        for k in self._running:
+            record, counts = self._records[k], self._descent.state.counts[k].tolist()
+            in_step[record.n_epochs, record.slowdown, *counts].append(k)
+        for group in in_step.values():
+            self._advance(group)
+        self.rate, self.objective = self._rates.item(self._running[0]), self._objectives.sum()
+
+    def _advance(self, group: list[int]) -> None:
+        source, descent, record = self._source, self._descent, self._records[group[0]]
+        is_part, pace = len(group) < len(self._records), _pace(self._options, record)
+        if is_part:
+            source = source.transformed(with_outputs, group, len(self._records))
+            descent = descent.of_outputs(group)
+        # Blocks on a cluster all start from the same descent, so each needs its own copy.
+        given = source.in_memory, self._problem, self._options, self._all_rows / self._all_weight
+        descent = replace(descent, seen=0.0)
+        descent = source.sweep(descend_block, descent, *given, pace.rates, record.n_epochs)
+        objectives = _objectives(self._problem, descent.coef, descent.seen)
+        if not np.isfinite(objectives).all():
+            source.total(Block.refuse_non_finite)
+            raise diverged("is no longer finite")
+        self._objectives[group] = objectives
+        self._rates[group] = pace.last_rate(descent.state.steps)
+        if is_part:
+            self._descent.set_outputs(group, descent)
+        else:
+            self._descent = descent
 
     def review(self, validation_score: float | None) -> None:
-        for solver in self._solvers:
-            if not solver.finished:
-                solver.review(validation_score)
+        for k in list(self._running):
+            outcome = self._objectives.item(k), self._rates.item(k), validation_score
+            self._records[k], settled = _reviewed(self._options, self._records[k], *outcome)
+            if settled:
+                self._running.remove(k)
 
     def conclude(self) -> ScheduledLearner:
         """Raise if the model is garbage."""
-        states, problem = [solver.conclude() for solver in self._solvers], self._problem
-        outcome = self.converged, self.objective, self.rate
-        return ScheduledLearner(states, self.model, problem.penalty, problem.epsilon, *outcome)
+        self._check_result()
+        counts, problem = (self._all_rows, self._all_weight), self._problem
+        outcome = problem.penalty, problem.epsilon, self.converged, float(self.objective), self.rate
+        return ScheduledLearner(self._descent, self._records, *counts, *outcome)
+
+    def _check_result(self) -> None:
+        problem, start = self._problem, self._start
+        # A slope that is bounded cannot feed on itself; such a run is only noisy.
+        can_blow_up = not problem.loss.has_bounded_slope
+        if self._is_resumed and not can_blow_up:
+            return
+        losses_of = partial(mean_losses, self._source, self._totals, problem.loss)
+        coef, intercept = self._descent.model(problem.penalty.has_l1)
+        known = np.array([record.reference_loss for record in self._records])
+        # No warning is due on a later chunk, so a model within the known limit needs no more.
+        if self._is_resumed and (losses_of((coef, intercept)) <= BLOW_UP * known).all():
+            return
+        zeros, margins = np.zeros(coef.shape), constant_margins(self._source, problem, len(coef))
+        trivial = [(zeros, np.zeros(len(coef)))] if can_blow_up else []
+        if can_blow_up and start is not None and not self._is_resumed:
+            trivial.append((start[:, :-1].copy(), start[:, -1]))
+        final, at_constant, *others = losses_of((coef, intercept), (zeros, margins), *trivial)
+        known = np.abs([known, *others]).max(axis=0)
+        for k, limit in enumerate(known.tolist()):
+            if can_blow_up and limit > 0 and not final[k] <= BLOW_UP * limit:
+                raise diverged(f"grew to {final[k]:.3g}, from {limit:.3g} without a model")
+            self._records[k] = self._records[k]._replace(reference_loss=limit)
+        if np.any((at_constant > 0) & (final > 2 * at_constant)):
+            self._is_poor = True
+            self.shortfall = (
+                "The fitted model is worse than predicting a constant, so the learning rate does "
+                "not suit this data. Use learning_rate='auto', or change eta0, or standardise X."
+            )
 
 
 class ScheduledTrainer:
@@ -135,7 +285,11 @@ class ScheduledTrainer:
 
     def __init__(self, problem: Problem, options: ScheduledOptions) -> None:
         self._problem, self._options = problem, options
-        self._row: ScheduledRow | None = None
+        # A schedule of the user's own may depend on more than the step, so it is not read ahead.
+        self._serves_rows = getattr(options.schedule, "__module__", "") == "fastsgd.schedules"
+        self._rates_from = lru_cache(1)(
+            lambda step: rates_between(options.schedule, step, step + _RATES_AHEAD)
+        )
 
     def learn(self, previous: Any, start: Any, block: Block, targets: Any) -> ScheduledLearner:
         """Make an epoch. ``start`` is None to go on from the weights of ``previous``, if any.
@@ -143,10 +297,8 @@ class ScheduledTrainer:
         Else it is a CSR matrix of coefficients and the intercepts. Either may be None.
         """
         if not isinstance(previous, ScheduledLearner):
-            previous, start = (
-                None,
-                start or (previous and (previous.sparse_coef(), previous.intercept())),
-            )
+            start = start or (previous and (previous.sparse_coef(), previous.intercept()))
+            previous = None
         weights = None
         if start:
             weights = np.zeros((targets.n_outputs, block.X.shape[1] + 1))
@@ -161,20 +313,44 @@ class ScheduledTrainer:
         return fit.conclude()
 
     def learn_row(self, learner: Any, X: Matrix, y: Array) -> ScheduledLearner | None:
-        """Learn one clean row with one encoded target, as `learn` would. None leaves it to that."""
-        options, states = self._options, learner.states
-        is_named = getattr(options.schedule, "__module__", "") == "fastsgd.schedules"
-        is_plain = is_named and options.rule.batch_size == 1 and len(states) == len(learner.weights)
-        if not (is_plain and isinstance(X, np.ndarray)):
+        """Learn one clean row with the bits of `learn` and less Python. None leaves it to that."""
+        problem, options, records = self._problem, self._options, learner.records
+        if not (self._serves_rows and isinstance(X, np.ndarray) and _are_in_step(learner)):
             return None
-        self._row, steps = self._row or ScheduledRow(self._problem, options, X.shape[1]), []
-        for k, state in enumerate(states):
-            target = y[0] if len(states) == 1 else _SIGNS[y.item() == k]
-            if (step := self._row.step(state, X, target)) is None:
-                return None
-            steps.append(step)
-        states, models, objectives, rates, converged = zip(*steps, strict=True)
-        outcome = all(converged), sum(objectives), rates[0]
-        return ScheduledLearner(
-            [*states], np.array(models), learner.penalty, learner.epsilon, *outcome
+        descent, n_rows, weight = learner.descent.copy(), learner.n_rows + 1, learner.weight + 1.0
+        coef, step = descent.coef, descent.state.steps
+        ahead = self._rates_from(step - step % _RATES_AHEAD)
+        rate = ahead.item(step % len(ahead)) / records[0].slowdown
+        data = X, y[0] if len(coef) == 1 else y[0].astype(np.int64), NO_VALUES, n_rows / weight
+        visit = span_of(_FIRST_ROW), 1, lambda *_: np.array([rate])
+        epoch = options.epoch(problem, data, len(coef), *visit)
+        seen = run_epoch(epoch, coef, descent.intercept, descent.state)
+        if seen is None or not (
+            problem.loss.has_bounded_slope or self._is_tame(descent, epoch, records)
+        ):
+            return None
+        objectives = _objectives(problem, coef, seen).tolist()
+        pairs = zip(records, objectives, strict=True)
+        records, settled = zip(
+            *(_reviewed(options, *pair, rate, None) for pair in pairs), strict=True
         )
+        outcome = learner.penalty, learner.epsilon, all(settled), sum(objectives), rate
+        return ScheduledLearner(descent, [*records], n_rows, weight, *outcome)
+
+    def _is_tame(self, descent: Descent, epoch: Any, records: list[Record]) -> bool:
+        """Whether the new model's loss on its row is within the limit that is known."""
+        (coef, intercept), (X, y, _, _) = descent.model(self._problem.penalty.has_l1), epoch.data
+        if len(coef) == 1 and self._problem.loss.constant_hessian:
+            residual = float(np.vdot(X, coef)) + intercept.item() - y.item()
+            losses = [residual * residual / 2]
+        else:
+            data, loss = (X, y, NO_VALUES, 1.0), self._problem.loss.compiled
+            losses = summed_losses(data, loss, _FIRST_ROW, coef, intercept).tolist()
+        return all(v <= BLOW_UP * r.reference_loss for v, r in zip(losses, records, strict=True))
+
+
+def _are_in_step(learner: ScheduledLearner) -> bool:
+    counts, first = learner.descent.state.counts, learner.records[0]
+    return len(counts) == 1 or (
+        (counts == counts[0]).all() and all(r.slowdown == first.slowdown for r in learner.records)
+    )

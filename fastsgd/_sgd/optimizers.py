@@ -1,83 +1,284 @@
-"""Update rules that turn one coordinate of a gradient into a step."""
+"""Momentum, Adagrad and Adam: one formula for a weight, and the weights that a batch moves.
+
+Dense rows move every weight. A batch of CSR rows moves the columns that it stores, and each
+takes the L2 gradient of all the steps since it last moved, so that the optimum stays the same.
+"""
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from fastsgd._jit.compilation import Array, helper
-from fastsgd._sgd.averaging import Average, averaging_weight, move
-from fastsgd._sgd.layouts import Model, n_outputs
-from fastsgd._sgd.truncation import truncation
+import numpy as np
 
-if TYPE_CHECKING:
-    from fastsgd._sgd.descent import Rule
+from fastsgd._jit.compilation import Array, by_class, helper
+from fastsgd._jit.rows import Rows, by_layout, is_sparse, row_at, stored
+from fastsgd._sgd.averaging import Average, averaging_weight
+from fastsgd._sgd.gradients import Batch, Factored, Gradient, OneRow, Summed, add_gradient
+from fastsgd._sgd.layouts import Model, n_outputs, start_of
 
 OPTIMIZERS = ("sgd", "momentum", "nesterov", "adagrad", "adam")
 SGD, MOMENTUM, NESTEROV, ADAGRAD, ADAM = range(len(OPTIMIZERS))
+# What is kept for each weight: two moments of its gradient, and the steps made when it last moved.
+N_MOMENTS = 3
+FIRST, SECOND, LAST_STEP = range(N_MOMENTS)
 
 _ADAGRAD_EPSILON = 1e-10
 _ADAM_EPSILON = 1e-8
 _ADAM_DECAY = 0.999
+_NEGLIGIBLE = 1e-290  # A moment that decays further becomes subnormal, and slow on some processors.
 
 
 class Moments(NamedTuple):
-    values: Array  # the first and the second moment of each weight's gradient
-    gradient: Array  # of the mean loss of a batch
-    steps_before: int  # this call
+    values: Array
+    gradient: Array  # room for that of a CSR batch
+    optimizer: int
+    momentum: float
+
+
+class Formula(NamedTuple):
+    """An optimizer at one step. With the gradient g, a weight's moments become
+
+    first = decay1 * first + share1 * g, and second = decay2 * second + share2 * g^2.
+    The weight goes against direct * g + factor1 * first; if adaptive, that is divided
+    by sqrt(factor2 * second) + epsilon.
+    """
+
+    is_adaptive: bool
+    decay1: float
+    share1: float
+    decay2: float
+    share2: float
+    direct: float
+    factor1: float
+    factor2: float
+    epsilon: float
 
 
 @helper
-def optimizer_update(
-    moments: Moments, rule: "Rule", step: int, eta: float, model: Model, average: Average | None
-) -> None:
-    """Step every weight: these rules move one even where its column is zero."""
-    (values, gradient, steps_before), weight = moments, averaging_weight(average)
-    corrections = bias_corrections(rule.optimizer, rule.momentum, steps_before + step)
-    for j in range(model.size + rule.fit_intercept * n_outputs(model)):
-        old, penalised = model.values[j], j < model.size
-        slope, gradient[j] = gradient[j] + (rule.l2 * old if penalised else 0.0), 0.0
-        direction, gain = optimizer_step(
-            rule.optimizer, rule.momentum, corrections, values, j, slope
-        )
-        new = old - eta * direction
-        if penalised:
-            new += truncation(new, 0.0, eta * gain * rule.l1, 1.0)
-            move(model, j, new - old, average, weight * (new - old))
-        model.values[j] = new
+def adam_fill(momentum: float, n_steps: float) -> tuple[float, float]:
+    """Return 1 - decay^n_steps for each moment: the share of it that gradients have filled."""
+    return 1 - momentum**n_steps, 1 - _ADAM_DECAY**n_steps
 
 
 @helper
-def bias_corrections(optimizer: int, momentum: float, step: int) -> tuple[float, float]:
-    """Return what Adam multiplies its two moments by at ``step``, counted from zero."""
-    if optimizer != ADAM:
-        return 1.0, 1.0
-    return 1 / (1 - momentum ** (step + 1.0)), 1 / (1 - _ADAM_DECAY ** (step + 1.0))
+def next_fill(momentum: float, fill: tuple[float, float]) -> tuple[float, float]:
+    return momentum * fill[0] + (1 - momentum), _ADAM_DECAY * fill[1] + (1 - _ADAM_DECAY)
+
+
+@helper
+def formula_of(optimizer: int, momentum: float, fill: tuple[float, float]) -> Formula:
+    if optimizer == ADAM:  # Kingma and Ba (2015)
+        decays = momentum, 1 - momentum, _ADAM_DECAY, 1 - _ADAM_DECAY
+        return Formula(True, *decays, 0.0, 1 / fill[0], 1 / fill[1], _ADAM_EPSILON)
+    if optimizer == ADAGRAD:  # Duchi, Hazan and Singer (2011)
+        return Formula(True, 0.0, 1.0, 1.0, 1.0, 0.0, 1.0, 1.0, _ADAGRAD_EPSILON)
+    if optimizer == NESTEROV:  # as by Sutskever et al. (2013)
+        return Formula(False, momentum, 1.0, 0.0, 0.0, 1.0, momentum, 0.0, 0.0)
+    decay = momentum if optimizer == MOMENTUM else 0.0  # Polyak (1964)
+    return Formula(False, decay, 1.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0)
 
 
 @helper
 def optimizer_step(
-    optimizer: int,
-    momentum: float,
-    corrections: tuple[float, float],
-    moments: Array,
-    j: int,
-    gradient: float,
-) -> tuple[float, float]:
-    """Update ``moments[:, j]``; return the step and the gain, both per unit of rate.
+    formula: Formula, first: float, second: float, gradient: float
+) -> tuple[float, float, float, float]:
+    """Return the new moments, then the step and the gain, both per unit of rate.
 
     The gain is the step that a steady gradient of one would bring about. An L1
-    threshold is scaled by it, so that every rule settles on the same optimum.
+    threshold is scaled by it, so that every optimizer settles on the same optimum.
     """
-    if optimizer == ADAGRAD:  # Duchi, Hazan and Singer (2011)
-        moments[1, j] += gradient**2
-        gain = 1 / (math.sqrt(moments[1, j]) + _ADAGRAD_EPSILON)
-        return gain * gradient, gain
-    if optimizer == ADAM:  # Kingma and Ba (2015)
-        moments[0, j] = momentum * moments[0, j] + (1 - momentum) * gradient
-        moments[1, j] = _ADAM_DECAY * moments[1, j] + (1 - _ADAM_DECAY) * gradient**2
-        gain = 1 / (math.sqrt(corrections[1] * moments[1, j]) + _ADAM_EPSILON)
-        return gain * corrections[0] * moments[0, j], gain
-    if optimizer == SGD:
-        return gradient, 1.0
-    velocity = moments[0, j] = momentum * moments[0, j] + gradient
-    step = gradient + momentum * velocity if optimizer == NESTEROV else velocity
-    return step, 1 / (1 - momentum)
+    first = formula.decay1 * first + formula.share1 * gradient
+    first = 0.0 if abs(first) < _NEGLIGIBLE else first
+    if not formula.is_adaptive:
+        step = formula.direct * gradient + formula.factor1 * first
+        return first, second, step, 1 / (1 - formula.decay1)
+    second = formula.decay2 * second + formula.share2 * gradient * gradient
+    second = 0.0 if second < _NEGLIGIBLE else second
+    gain = 1 / (math.sqrt(formula.factor2 * second) + formula.epsilon)
+    return first, second, gain * formula.factor1 * first, gain
+
+
+@helper
+def resting_gain(moments: Moments, model: Model, column: int, k: int) -> float:
+    """Return the gain that a weight of CSR data had when it last moved."""
+    if moments.optimizer < ADAGRAD:
+        return 1 / (1 - moments.momentum)
+    count = n_outputs(model)
+    second = moments.values[(N_MOMENTS * column + SECOND) * count + k]
+    if moments.optimizer == ADAGRAD:
+        return 1 / (math.sqrt(second) + _ADAGRAD_EPSILON)
+    n_steps = max(moments.values[(N_MOMENTS * column + LAST_STEP) * count], 1.0)
+    return 1 / (math.sqrt(second / (1 - _ADAM_DECAY**n_steps)) + _ADAM_EPSILON)
+
+
+class Update(NamedTuple):
+    formula: Formula
+    eta: float
+    l1: float
+    l2: float
+    n_steps: float  # once it is made
+    summed: float  # 1 if a weight that moves must add itself to the sum of the iterates, else 0
+
+
+@helper
+def update_weights(
+    update: Update,
+    gradient: Gradient,
+    X: Rows,
+    batch: Batch,
+    fit_intercept: bool,
+    model: Model,
+    moments: Moments,
+    average: Average | None,
+) -> None:
+    slopes, factor = _update_coefficients(gradient, X, batch, update, model, moments, average)
+    if fit_intercept:
+        count, free = n_outputs(model), Update(update.formula, update.eta, 0.0, 0.0, 0.0, 0.0)
+        place = (N_MOMENTS * model.size, count) if is_sparse(X) else _apart(moments, model.size)
+        _step(free, model, model.size, count, moments, place, slopes, factor, None)
+
+
+@helper
+def _apart(moments: Moments, start: int) -> tuple[int, int]:
+    return start, len(moments.values) // N_MOMENTS
+
+
+@helper
+def _step(
+    update: Update,
+    model: Model,
+    start: int,
+    count: int,
+    moments: Moments,
+    place: tuple[int, int],
+    slopes: Array,
+    factor: float,
+    average: Average | None,
+) -> None:
+    """Move ``count`` neighbouring weights, whose loss has the gradient ``factor * slopes``.
+
+    ``place`` gives where their first moments begin, and how much further on the second do.
+    """
+    (formula, eta, l1, l2, _, summed), values, kept = update, model.values, moments.values
+    weight = averaging_weight(average)
+    for i in range(count):
+        j, first = np.uint64(start + i), np.uint64(place[0] + i)
+        old, second = values[j], first + np.uint64(place[1])
+        kept[first], kept[second], step, gain = optimizer_step(
+            formula, kept[first], kept[second], factor * slopes[i] + l2 * old
+        )
+        new = old - eta * step
+        if l1 > 0:
+            threshold = eta * gain * l1
+            new = 0.0 if abs(new) <= threshold else new - math.copysign(threshold, new)
+        values[j] = new
+        if average is not None:
+            average.total[j] += summed * new - weight * (new - old)
+
+
+@helper
+def _step_column(
+    update: Update,
+    model: Model,
+    column: int,
+    moments: Moments,
+    slopes: Array,
+    factor: float,
+    average: Average | None,
+) -> None:
+    """Move the weights of a CSR column, unless this update has moved them already."""
+    count, kept = n_outputs(model), moments.values
+    last = (N_MOMENTS * column + LAST_STEP) * count
+    n_steps = update.n_steps - kept[np.uint64(last)]
+    if n_steps > 0:
+        l2 = n_steps * update.l2
+        if not update.formula.is_adaptive and n_steps > 1 and update.eta * l2 > 1:
+            l2 = 1 / update.eta  # As in plain SGD, the penalty may take a weight to zero at most.
+        due = Update(update.formula, update.eta, update.l1, l2, 0.0, update.summed)
+        place = N_MOMENTS * column * count, count
+        _step(due, model, column * count, count, moments, place, slopes, factor, average)
+        for k in range(count):
+            kept[np.uint64(last + k)] = update.n_steps
+
+
+# Each of the following moves the coefficients, and returns the intercepts' slopes and factor.
+def _update_by_sum(
+    gradient: Summed,
+    X: Rows,
+    batch: Batch,
+    update: Update,
+    model: Model,
+    moments: Moments,
+    average: Average | None,
+) -> tuple[Array, float]:
+    mean = 1 / (batch.stop - batch.start)
+    _step(update, model, 0, model.size, moments, _apart(moments, 0), gradient.total, mean, average)
+    return gradient.total[model.size :], mean
+
+
+def _update_by_dense_row(
+    X: Rows,
+    row: int,
+    slopes: Array,
+    update: Update,
+    model: Model,
+    moments: Moments,
+    average: Average | None,
+) -> tuple[Array, float]:
+    for k in range(n_outputs(model)):
+        start = start_of(model, k)
+        place = _apart(moments, start)
+        _step(update, model, start, X.shape[1], moments, place, X[row], slopes[k], average)
+    return slopes, 1.0
+
+
+def _update_by_sparse_row(
+    X: Rows,
+    row: int,
+    slopes: Array,
+    update: Update,
+    model: Model,
+    moments: Moments,
+    average: Average | None,
+) -> tuple[Array, float]:
+    data, indices, _ = X
+    for entry in stored(X, row):
+        column, x = np.int64(indices[entry]), np.float64(data[entry])
+        _step_column(update, model, column, moments, slopes, x, average)
+    return slopes, 1.0
+
+
+def _update_by_sparse_batch(
+    gradient: Factored,
+    X: Rows,
+    batch: Batch,
+    update: Update,
+    model: Model,
+    moments: Moments,
+    average: Average | None,
+) -> tuple[Array, float]:
+    indices, total, count = X[1], moments.gradient, n_outputs(model)
+    rows, mean = batch.order[batch.start : batch.stop], 1 / (batch.stop - batch.start)
+    for row in rows:
+        for entry in stored(X, row):
+            for k in range(count):
+                total[np.uint64(np.int64(indices[entry]) * count + k)] = 0.0
+    for k in range(count):
+        total[model.size + k] = 0.0
+    add_gradient(gradient, X, batch, (1.0, 1.0), model, total)
+    for row in rows:
+        for entry in stored(X, row):
+            column = np.int64(indices[entry])
+            _step_column(update, model, column, moments, total[column * count :], mean, average)
+    return total[model.size :], mean
+
+
+_update_by_row = by_layout(_update_by_dense_row, _update_by_sparse_row)
+_update_coefficients = by_class(
+    {
+        OneRow: lambda gradient, X, batch, update, model, moments, average: _update_by_row(
+            X, row_at(batch.order, batch.start), gradient.slopes[0], update, model, moments, average
+        ),
+        Factored: _update_by_sparse_batch,
+        Summed: _update_by_sum,
+    }
+)

@@ -10,13 +10,12 @@ from numba.extending import overload
 from fastsgd._jit.compilation import HELPER_FLAGS, Array, by_class, helper
 from fastsgd._jit.lanes import prefetch
 from fastsgd._jit.loss_calls import CompiledLoss, loss_terms
-from fastsgd._jit.rows import Rows, squared_norm
+from fastsgd._jit.rows import Rows, by_layout, squared_norm
 from fastsgd._sgd.layouts import Model, n_outputs
-from fastsgd.losses import Loss
 
-# X, y, the sample weights (empty if all are one), and a factor on those. For several
-# outputs y has a column each, or holds integers: the number of each row's class.
-Data: TypeAlias = tuple[Rows, Array, Array, float]
+# X, y, the sample weights (empty if all are one), and a factor on those. For several outputs,
+# y has a column each, or the number of each row's class, or is the CSR (indices, indptr) of labels.
+Data: TypeAlias = tuple[Rows, Any, Array, float]
 
 
 class Softmax(NamedTuple):
@@ -35,34 +34,41 @@ class PassiveAggressive(NamedTuple):
 RowLoss: TypeAlias = CompiledLoss | Softmax | PassiveAggressive
 
 
-def row_loss(loss: Loss, model_shape: tuple[int, ...], y: Array) -> RowLoss:
-    """Return a loss as the loop takes it. A multinomial of one margin is the log loss."""
-    if not loss.is_multiclass or len(model_shape) == 1:
-        return loss.compiled
-    if y.max(initial=0) >= model_shape[0]:  # The loop uses it as an index.
-        raise ValueError("y holds a new label. A source must give the same rows in every pass.")
-    return Softmax(model_shape[0])
-
-
 @helper
 def prefetch_targets(data: Data, row: int) -> None:
     _, y, weights, _ = data
-    prefetch(y, row * y.shape[-1] if y.ndim == 2 else row)
+    _prefetch_target(y, row)
     if len(weights):
         prefetch(weights, row)
 
 
-def _target(y: Array, row: int, output: int) -> float:
+def _label_sign(y: tuple[Array, Array], row: int, output: int) -> float:
+    labels, starts = y
+    sign = -1.0
+    for entry in range(starts[row], starts[row + 1]):
+        sign = 1.0 if labels[entry] == output else sign
+    return sign
+
+
+def _target(y: Any, row: int, output: int) -> float:
     raise NotImplementedError("This operation runs in compiled code only.")
 
 
 @overload(_target, jit_options=HELPER_FLAGS, strict=False)
 def _select_target(y: Any, row: Any, output: Any) -> Any:
+    if not isinstance(y, types.Array):
+        return _label_sign
     if y.ndim == 2:
         return lambda y, row, output: y[row, output]
     if y.dtype in types.integer_domain:
         return lambda y, row, output: 1.0 if y[row] == output else -1.0
     return lambda y, row, output: y[row]
+
+
+_prefetch_target = by_layout(
+    lambda y, row: prefetch(y, row * y.shape[-1] if y.ndim == 2 else row),
+    lambda y, row: prefetch(y[1], row),
+)
 
 
 def _separate_slopes(
@@ -101,19 +107,21 @@ def _softmax_slopes(
 ) -> None:
     _, y, weights, weight_scale = data
     weight = weights[row] * weight_scale if len(weights) else 1.0
-    largest, total = -math.inf, 0.0
+    label, largest, total = int(y[row]), -math.inf, 0.0
+    if not (0 <= y[row] < loss.n_classes and label == y[row]):
+        raise ValueError("For the multinomial loss, y must hold class numbers, 0 to len(coef) - 1.")
     for k in range(loss.n_classes):
         slopes[k] = scale * slopes[k] + model.values[model.size + k]
         largest = max(largest, slopes[k])
-    shortfall = largest - slopes[y[row]]
+    shortfall = largest - slopes[label]
     for k in range(loss.n_classes):
         slopes[k] = math.exp(slopes[k] - largest)
         total += slopes[k]
     for k in range(loss.n_classes):
         slopes[k] *= weight / total
-    slopes[y[row]] -= weight
+    slopes[label] -= weight
     seen[0] += weight
-    seen[1 + y[row]] += weight * (math.log(total) + shortfall)
+    seen[1 + label] += weight * (math.log(total) + shortfall)
 
 
 def _passive_aggressive_slopes(

@@ -1,73 +1,155 @@
 """The serial kernels as a user's ``@njit`` function calls them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba import njit, types
+from numba import types
 from numba.extending import overload, register_jitable
 
-from fastsgd._jit.compilation import FLAGS
-from fastsgd._jit.lanes import WIDTH
+from fastsgd._jit.compilation import Kernel
 from fastsgd._jit.loss_calls import SQUARED_ADDRESS, CompiledLoss
-from fastsgd._jit.quads import QUAD
-from fastsgd._sgd.descent import Rule, descend
-from fastsgd._sgd.gradients import OneRow, Summed
-from fastsgd._sgd.layouts import OneOutput
+from fastsgd._sgd import layouts, workspace
+from fastsgd._sgd.descent import descend
 from fastsgd._sgd.optimizers import SGD
-from fastsgd._sgd.truncation import LEDGER_WIDTH, Lasso
-from fastsgd.exceptions import DivergenceError
-from fastsgd.kernels._arguments import (
-    DIVERGED,
-    all_finite,
-    check_rates,
-    check_shapes,
-    check_steps,
-    check_weights,
-)
+from fastsgd._sgd.slopes import Softmax
+from fastsgd._sgd.state import NO_AVERAGE, STEPS, State, StateFields
+from fastsgd._sgd.workspace import is_array, is_csr, is_none
+from fastsgd.kernels import _arguments as arguments
 from fastsgd.kernels._public import full_batch_step, minibatch_epoch, sgd_epoch
 
-# Not inlined: the caller's own compile flags must not reach the loop.
-_descend = njit(_nrt=False, **FLAGS)(descend.function)
+
+def _compile_as(public: Any, select: Callable[..., Any]) -> Any:
+    """Let compiled code call ``public``. ``select`` picks its code by the arguments' types."""
+    overload(public, strict=False)(lambda *kinds, **keywords: select(*kinds, **keywords))
+    return public
 
 
-def _as_vector(values: Any) -> Any:
-    """Return a number or an array as a C-ordered float64 array, and whether it was an array."""
+def _only_compiled(select: Callable[..., Any]) -> Any:
+    return _compile_as(lambda *_: None, select)
 
 
-@overload(_as_vector, strict=False)
-def _select_as_vector(values: Any) -> Any:
-    if isinstance(values, types.Array):
-        return lambda values: (np.ascontiguousarray(np.asarray(values, np.float64)), True)
-    if isinstance(values, types.Number):
-        return lambda values: (np.full(1, float(values)), False)
-    return lambda values: (np.empty(0), False)
+def _link(kernel: Kernel) -> None:
+    """The user's function gets the cached machine code, which its own flags do not reach."""
+
+    def select(*kinds: Any) -> Any:
+        compiled = kernel.variant(kinds)
+        return lambda *values: compiled(*values)
+
+    _compile_as(kernel, select)
 
 
-def _as_loss(loss: Any) -> Any:
-    """Return the compiled loss, which is the squared loss for None."""
+def _is_a(kind: Any, cls: type) -> bool:
+    return getattr(kind, "instance_class", None) is cls
 
 
-@overload(_as_loss, strict=False)
-def _select_as_loss(loss: Any) -> Any:
-    if isinstance(loss, types.NamedTuple):
-        return lambda loss: loss
-    if isinstance(loss, types.NoneType | types.Omitted):
-        return lambda loss: CompiledLoss(SQUARED_ADDRESS, 0.0, True, False)
-    raise TypeError("Inside @njit, pass the loss in as an argument: get_loss(name).compiled.")
-
-
-def _as_dense(X: Any, coef: Any, intercept: Any, order: Any) -> Any:
-    """Return X in C order, once the types of the arrays are known to be right."""
-
-
-@overload(_as_dense, strict=False)
-def _select_as_dense(X: Any, coef: Any, intercept: Any, order: Any) -> Any:
-    if not (isinstance(X, types.Array) and X.ndim == 2):
-        raise TypeError("Inside @njit, X must be a two-dimensional array.")
-    if not (coef.dtype == intercept.dtype == types.float64 and order.dtype in types.integer_domain):
-        raise TypeError("coef and intercept must be float64 arrays, and order an integer array.")
+@_only_compiled
+def _rows_and_shape(X: Any) -> Any:
+    if _is_a(X, arguments.Prepared):
+        return lambda X: (X.rows, X.shape)
+    if not (is_array(X) and X.ndim == 2):
+        raise TypeError("Inside @njit, X must be a two-dimensional array, or come from prepare.")
     dtype = np.float32 if X.dtype == types.float32 else np.float64
-    return lambda X, coef, intercept, order: np.ascontiguousarray(np.asarray(X, dtype))
+    return lambda X: (np.ascontiguousarray(np.asarray(X, dtype)), X.shape)
+
+
+@_only_compiled
+def _values_of(rows: Any) -> Any:
+    return (lambda rows: rows) if is_array(rows) else (lambda rows: rows[0])
+
+
+@_only_compiled
+def _as_order(order: Any) -> Any:
+    if not (is_array(order) and order.dtype in types.integer_domain):
+        raise TypeError("order must be an array of integer row numbers.")
+    return lambda order: np.ascontiguousarray(np.asarray(order, np.int64))
+
+
+@_only_compiled
+def _as_floats(values: Any, order: Any) -> Any:
+    if is_none(values):
+        return lambda values, order: np.empty(0)
+    if values.dtype == types.float64 and values.layout == "C":
+        return lambda values, order: values
+    return lambda values, order: arguments.as_floats(values, order)
+
+
+@_only_compiled
+def _as_rates(eta: Any) -> Any:
+    """Return them as an array, and whether there is one for each update."""
+    if is_array(eta):
+        return lambda eta: (np.ascontiguousarray(np.asarray(eta, np.float64)), True)
+    return lambda eta: (np.full(1, float(eta)), False)
+
+
+@_only_compiled
+def _as_loss(loss: Any) -> Any:
+    if is_none(loss):
+        return lambda loss: CompiledLoss(SQUARED_ADDRESS, 0.0, True, False)
+    if not _is_a(loss, CompiledLoss):
+        raise TypeError("Inside @njit, pass the loss in as an argument: get_loss(name).compiled.")
+    return lambda loss: loss
+
+
+@_only_compiled
+def _outputs(coef: Any, intercept: Any, y: Any, loss: Any) -> Any:
+    """Return the number of outputs, or None for a vector, and the loss as the loop takes it."""
+    if not all(kind.dtype == types.float64 and kind.mutable for kind in (coef, intercept)):
+        raise TypeError("coef and intercept are updated in place: pass writable float64 arrays.")
+    if coef.ndim == 1:
+        return lambda coef, intercept, y, loss: (None, loss)
+    if y.ndim == 1:
+        return lambda coef, intercept, y, loss: (len(coef), Softmax(len(coef)))
+    return lambda coef, intercept, y, loss: (len(coef), loss)
+
+
+@_only_compiled
+def _as_state(state: Any, coef: Any, n_outputs: Any) -> Any:
+    def fresh(state: None, coef: Any, n_outputs: int) -> StateFields:
+        counts = np.zeros((n_outputs, 2), np.int64)
+        return StateFields(SGD, 0.0, NO_AVERAGE, coef.shape, counts, None, None, None)
+
+    if not (is_none(state) or _is_a(state, State)):
+        raise TypeError("state must be a kernels.State, made outside the @njit function.")
+    return fresh if is_none(state) else lambda state, coef, n_outputs: state
+
+
+@_only_compiled
+def _or_default(value: Any, default: Any) -> Any:
+    return (lambda value, default: default) if is_none(value) else (lambda value, default: value)
+
+
+@_only_compiled
+def _copy_back(coef: Any, model: Any) -> Any:
+    def copy(coef: Any, model: Any) -> None:
+        for position, value in enumerate(model.flat):
+            coef.flat[position] = value
+
+    return (lambda coef, model: None) if coef.layout == "C" else copy
+
+
+@register_jitable
+def _run(visit: Any, model: Any, several: Any, batch_size: Any, l1: Any, l2: float) -> Any:
+    """Return the sums of the weights and losses seen; none if the descent failed."""
+    (data, order, rates, loss), (coef, intercept, fit_intercept, state) = visit, model
+    X, sparse, strength = data[0], is_csr(data[0]), float(_or_default(l1, 0.0))
+    columns = workspace.moving_columns(X, order, coef.shape[2], state, strength, l2)
+    room = -(-len(order) // _or_default(batch_size, 1)), columns, np.empty(0)
+    work = workspace.open_workspace(X, coef, intercept, state, several, batch_size, l1, *room)
+    average_from = state.average_from - state.counts[0, STEPS]
+    descend(data, order, rates, loss, strength, l2, fit_intercept, average_from, *work[:])
+    if not workspace.save_model(work, coef, intercept, sparse, columns):
+        return np.empty(0)
+    workspace.save_state(work, state, sparse, columns)
+    return work.gradient.seen
+
+
+@_only_compiled
+def _at_most(batch_size: Any, n_rows: Any) -> Any:
+    """The batch size sets the room for slopes. None stays, and picks the per-sample loop."""
+    if is_none(batch_size):
+        return lambda batch_size, n_rows: None
+    return lambda batch_size, n_rows: min(int(batch_size), max(n_rows, 1))
 
 
 @register_jitable
@@ -80,46 +162,51 @@ def _epoch(
     eta: Any,
     batch_size: Any,
     loss: Any = None,
-    l1: Any = 0.0,
+    l1: Any = None,
     l2: Any = 0.0,
     sample_weight: Any = None,
+    state: Any = None,
 ) -> float:
-    rows, targets = _as_dense(X, coef, intercept, order), _as_vector(y)[0]
-    (rates, one_each), (weights, weighted) = _as_vector(eta), _as_vector(sample_weight)
-    n_rows, d = rows.shape
-    check_shapes(n_rows, d, targets, coef, intercept, weights if weighted else targets)
-    check_steps(n_rows, order, batch_size, l1, l2)
-    n_updates = -(-len(order) // batch_size)
-    check_rates(rates, one_each, n_updates)
-    check_weights(weights)
+    (rows, shape), visits, formula = _rows_and_shape(X), _as_order(order), _as_loss(loss)
+    n_outputs, size = len(coef) if coef.ndim == 2 else 1, _or_default(batch_size, 1)
+    offsets, (rates, one_each) = _or_default(intercept, np.zeros(n_outputs)), _as_rates(eta)
+    arguments.check_shapes(shape, y, coef, offsets, formula.is_multiclass)
+    arguments.check_steps(shape[0], visits, size, _or_default(l1, 0.0), l2)
+    arguments.check_rates(rates, one_each, -(-len(visits) // size))
+    if sample_weight is not None:
+        arguments.check_weights(sample_weight, shape[0], visits)
+    start = _as_state(state, coef, n_outputs)
+    arguments.check_state(start.shape, coef.shape)
 
-    size = -(-d // WIDTH) * WIDTH
-    model, seen, slopes = np.zeros(size + 1), np.zeros(2), np.zeros((QUAD, 1))
-    for j in range(d):
-        model[j] = coef[j]
-    model[size] = intercept[0]
-    rule = Rule(int(batch_size), float(l1), float(l2), True, SGD, 0.0, 0, -1, 1.0)
-    data, visits = (rows, targets, weights, 1.0), np.ascontiguousarray(np.asarray(order, np.int64))
-    given = data, visits, rates, _as_loss(loss), rule, OneOutput(model, size)
-    summed = Summed(slopes, seen, rule.batch_size, np.zeros(size + 1))
-    if l1 > 0:
-        ledger, columns = np.zeros((n_updates + 1, LEDGER_WIDTH)), np.zeros(d, np.int64)
-        lasso = Lasso(np.zeros(d), ledger, columns.copy(), columns)
-        scale, _ = _descend(*given, summed, lasso, None, None, 1.0)
-    elif batch_size > 1:
-        scale, _ = _descend(*given, summed, None, None, None, 1.0)
+    several, row_loss = _outputs(coef, offsets, y, formula)
+    data = rows, _as_floats(y, visits), _as_floats(sample_weight, visits), 1.0
+    weights = np.ascontiguousarray(coef).reshape(n_outputs, 1, shape[1])
+    model = weights, offsets, intercept is not None, start
+    given = (data, visits, rates, row_loss), model, several, _at_most(batch_size, len(visits))
+    if l1 is not None and l1 > 0:
+        seen = _run(*given, float(l1), float(l2))
     else:
-        scale, _ = _descend(*given, OneRow(slopes, seen), None, None, None, 1.0)
+        seen = _run(*given, None, float(l2))
+    if not len(seen):
+        arguments.explain_failure(arguments.all_finite(_values_of(rows)), y, coef, offsets)
+    _copy_back(coef, weights)
+    return seen[1:].sum() / seen[0] if seen[0] else 0.0
 
-    weight_sum, loss_sum = seen[0], seen[1]
-    if not (np.isfinite(loss_sum) and all_finite(model)):
-        if not (all_finite(rows) and all_finite(targets)):
-            raise ValueError("X or y contains NaN or infinity. Drop or correct those rows.")
-        raise DivergenceError(DIVERGED)
-    for j in range(d):
-        coef[j] = scale * model[j]
-    intercept[0] = model[size]
-    return loss_sum / weight_sum if weight_sum else 0.0
+
+def _sgd_epoch(
+    X: Any,
+    y: Any,
+    coef: Any,
+    intercept: Any,
+    order: Any,
+    eta: Any,
+    loss: Any = None,
+    l1: Any = None,
+    l2: Any = 0.0,
+    sample_weight: Any = None,
+    state: Any = None,
+) -> float:
+    return _epoch(X, y, coef, intercept, order, eta, None, loss, l1, l2, sample_weight, state)
 
 
 def _full_batch_step(
@@ -129,21 +216,17 @@ def _full_batch_step(
     intercept: Any,
     eta: Any,
     loss: Any = None,
-    l1: Any = 0.0,
+    l1: Any = None,
     l2: Any = 0.0,
     sample_weight: Any = None,
+    state: Any = None,
 ) -> float:
-    rows = np.arange(len(X))
-    return _epoch(X, y, coef, intercept, rows, eta, len(X), loss, l1, l2, sample_weight)
+    rows, size = np.arange(len(y)), max(len(y), 1)
+    return _epoch(X, y, coef, intercept, rows, eta, size, loss, l1, l2, sample_weight, state)
 
 
-def _compile_as(public: Any, implementation: Any) -> None:
-    def select(*arguments: Any, **keywords: Any) -> Any:
-        return implementation
-
-    overload(public, strict=False)(select)
-
-
-_compile_as(minibatch_epoch, _epoch)
-_compile_as(sgd_epoch, sgd_epoch)
-_compile_as(full_batch_step, _full_batch_step)
+for _kernel in descend, layouts.pack, layouts.unpack, layouts.is_finite, workspace.note_columns:
+    _link(_kernel)
+_compile_as(minibatch_epoch, lambda *_, **__: _epoch)
+_compile_as(sgd_epoch, lambda *_, **__: _sgd_epoch)
+_compile_as(full_batch_step, lambda *_, **__: _full_batch_step)

@@ -1,17 +1,19 @@
 """The kernels as Python calls them."""
 
 import operator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fastsgd._jit.compilation import Array
-from fastsgd._jit.matrices import NO_VALUES, as_contiguous, as_matrix, refuse_non_finite
+from fastsgd._jit.matrices import NO_VALUES, as_contiguous, as_matrix, as_rows, refuse_non_finite
+from fastsgd._jit.rows import Rows
 from fastsgd._jit.threads import MAX_THREADS
-from fastsgd._sgd.descent import Rule
-from fastsgd._sgd.epochs import MERGES, Span, run_epoch
-from fastsgd._sgd.progress import Progress
-from fastsgd.exceptions import DivergenceError
+from fastsgd._sgd.epochs import Epoch, Span, no_state, run_epoch, span_of
+from fastsgd._sgd.merging import MERGES
+from fastsgd._sgd.slopes import Data, Softmax
+from fastsgd._sgd.state import State, arrays_of
 from fastsgd.kernels import _arguments as arguments
 from fastsgd.losses import Loss, get_loss
 from fastsgd.schedules import rates_between
@@ -21,13 +23,15 @@ def sgd_epoch(
     X: Any,
     y: Any,
     coef: Array,
-    intercept: Array,
+    intercept: Array | None,
     order: Any,
     eta: Any,
     loss: str | Loss | None = None,
     l1: float = 0.0,
     l2: float = 0.0,
     sample_weight: Any = None,
+    *,
+    state: State | None = None,
 ) -> float:
     """Make one update for each row in ``order``.
 
@@ -40,14 +44,15 @@ def sgd_epoch(
     float
         The mean loss, each row taken just before its update.
     """
-    return minibatch_epoch(X, y, coef, intercept, order, eta, 1, loss, l1, l2, sample_weight)
+    given = X, y, coef, intercept, order, eta, 1, 1, loss, l1, l2, sample_weight
+    return parallel_epoch(*given, state=state)
 
 
 def minibatch_epoch(
     X: Any,
     y: Any,
     coef: Array,
-    intercept: Array,
+    intercept: Array | None,
     order: Any,
     eta: Any,
     batch_size: int,
@@ -55,6 +60,8 @@ def minibatch_epoch(
     l1: float = 0.0,
     l2: float = 0.0,
     sample_weight: Any = None,
+    *,
+    state: State | None = None,
 ) -> float:
     """Make one update for each ``batch_size`` rows in ``order``.
 
@@ -64,52 +71,57 @@ def minibatch_epoch(
     ----------
     X : array or sparse matrix of shape (n_rows, n_features)
         C-ordered or CSR float32 and float64 are read in place; anything else is copied.
-    y : array of shape (n_rows,)
-        Targets; -1 or 1 for the classification losses.
-    coef : float64 array of shape (n_features,)
-        Updated in place.
-    intercept : float64 array of shape (1,)
-        Updated in place, and never penalised.
+        The result of `prepare` saves checking and copying in each call.
+    y : array of shape (n_rows,) or (n_rows, n_outputs)
+        Targets; -1 or 1 for the classification losses, and class numbers for "multinomial".
+    coef : float64 array of shape (n_features,) or (n_outputs, n_features)
+        Updated in place. For "multinomial" it has a row for each class.
+    intercept : float64 array of shape (n_outputs,), or None
+        Updated in place, and never penalised. None is a model without one.
     order : integer array
         The rows to visit, for example from `shuffled_order`. Rows may repeat.
     eta : float, array or callable
-        One rate, one for each update, or a schedule, which starts at step 0.
+        One rate, one for each update, or a schedule, which starts at ``state.steps`` or 0.
     batch_size : int
         Rows per update. A last, shorter batch counts too.
     loss : str or Loss, default="squared_error"
         See `fastsgd.losses.get_loss`.
     l1, l2 : float, default=0.0
         The penalty ``l1 * |coef|_1 + l2 * |coef|^2 / 2``. The L1 part is
-        applied by cumulative truncation, which starts afresh in each call.
+        applied by cumulative truncation, whose debt lasts only in a ``state``.
     sample_weight : array of shape (n_rows,), default=None
         The factors ``s``, used as given. Give them a mean of one to follow the estimators.
+    state : State, default=None
+        The optimizer, and all that lasts from one call to the next. Updated in place.
 
     Returns
     -------
     float
         The weighted mean loss without the penalty, each row taken just before its update.
+        For several outputs, it is the sum of theirs.
 
     Raises
     ------
     ValueError
         For bad input; `fastsgd.DivergenceError` if the run overflows. Either
-        leaves ``coef`` and ``intercept`` as they were.
+        leaves ``coef``, ``intercept`` and ``state`` as they were.
     """
-    return parallel_epoch(
-        X, y, coef, intercept, order, eta, batch_size, 1, loss, l1, l2, sample_weight
-    )
+    given = X, y, coef, intercept, order, eta, batch_size, 1, loss, l1, l2, sample_weight
+    return parallel_epoch(*given, state=state)
 
 
 def full_batch_step(
     X: Any,
     y: Any,
     coef: Array,
-    intercept: Array,
+    intercept: Array | None,
     eta: Any,
     loss: str | Loss | None = None,
     l1: float = 0.0,
     l2: float = 0.0,
     sample_weight: Any = None,
+    *,
+    state: State | None = None,
 ) -> float:
     """Make one step of gradient descent on all rows.
 
@@ -122,16 +134,16 @@ def full_batch_step(
     float
         The mean loss before the step.
     """
-    rows = np.arange(np.size(y))
-    size = max(len(rows), 1)
-    return minibatch_epoch(X, y, coef, intercept, rows, eta, size, loss, l1, l2, sample_weight)
+    rows = np.arange(len(np.atleast_1d(y)))
+    given = X, y, coef, intercept, rows, eta, max(len(rows), 1), loss, l1, l2, sample_weight
+    return minibatch_epoch(*given, state=state)
 
 
 def parallel_epoch(
     X: Any,
     y: Any,
     coef: Array,
-    intercept: Array,
+    intercept: Array | None,
     order: Any,
     eta: Any,
     batch_size: int,
@@ -141,7 +153,8 @@ def parallel_epoch(
     l2: float = 0.0,
     sample_weight: Any = None,
     *,
-    merge: str = "average",
+    merge: str = "momentum",
+    state: State | None = None,
 ) -> float:
     """Run `minibatch_epoch` on several threads, by local SGD.
 
@@ -154,55 +167,89 @@ def parallel_epoch(
     ----------
     n_threads : int
         From 1, which equals `minibatch_epoch`, to 256. The other parameters are described there.
-    merge : {"average", "momentum"}, default="average"
+    merge : {"momentum", "average"}, default="momentum"
         "average" is ``coef <- mean(coef of each thread)``, weighted by updates, so ``k``
         threads go ``1 / k`` as far in an epoch as one. "momentum" adds Nesterov's momentum
-        of ``1 - 1 / k`` to the mean move (Chen and Huo, 2016), so they go about as far.
-        It merges about ``6 * k`` times, and takes fewer threads if the updates are too few.
+        to the mean move (Chen and Huo, 2016), so that they go as far. It merges at least
+        ``3 * k - 4`` times, and takes fewer threads if the updates are too few.
 
     Returns
     -------
     float
         The weighted mean loss that the threads saw.
     """
-    X, y, order = as_matrix(X), as_contiguous(y, np.float64), _as_order(order)
-    loss = get_loss("squared_error" if loss is None else loss)
-    weights = NO_VALUES if sample_weight is None else as_contiguous(sample_weight, np.float64)
-    rule = Rule(operator.index(batch_size), float(l1), float(l2))
-    _check_in_place(coef=coef, intercept=intercept)
-    arguments.check_shapes(*X.shape, y, coef, intercept, y if sample_weight is None else weights)
-    arguments.check_steps(len(y), order, rule.batch_size, rule.l1, rule.l2)
-    arguments.check_weights(weights)
-    if not arguments.all_finite(y):
-        raise ValueError("y contains NaN or infinity. Drop or correct those rows.")
-    loss.check_targets(y)
     if not 1 <= operator.index(n_threads) <= MAX_THREADS:
         raise ValueError(f"n_threads must be from 1 to {MAX_THREADS}; got {n_threads}.")
     if merge not in MERGES:
-        raise ValueError(f"merge must be 'average' or 'momentum'; got {merge!r}.")
-    rates = _as_rates(eta, -(-len(order) // rule.batch_size))
+        raise ValueError(f"merge must be 'momentum' or 'average'; got {merge!r}.")
+    loss, size = get_loss("squared_error" if loss is None else loss), operator.index(batch_size)
+    _check_in_place("coef", coef)
+    n_outputs, order = len(coef) if coef.ndim == 2 else 1, _as_order(order)
+    offsets = np.zeros(n_outputs) if intercept is None else _check_in_place("intercept", intercept)
+    start = no_state(n_outputs) if state is None else _checked_state(state, coef)
+    # Plain SGD is linear in a row's entries, so it need not spend an epoch's time on sorting them.
+    rows, shape = _as_rows(X, sort=start.moments is not None)
+    y, l1, l2 = np.asarray(y), float(l1), float(l2)
+    arguments.check_shapes(shape, y, coef, offsets, loss.is_multiclass)
+    arguments.check_steps(shape[0], order, size, l1, l2)
+    rates = _as_rates(eta, -(-len(order) // size), start.steps)
+    data, order = _as_data(rows, y, sample_weight, order, loss)
 
-    start = Progress(np.concatenate([coef, intercept]))
-    if not arguments.all_finite(start.model):
-        raise ValueError("coef or intercept contains NaN or infinity. Start from finite values.")
-    end, loss_sum, weight_sum = run_epoch(
-        X,
-        y,
-        weights,
-        start,
-        loss.compiled,
-        rule,
-        lambda first, last: order[first:last],
-        len(order),
-        rates,
-        n_threads,
-        merge,
-    )
-    if not (np.isfinite(loss_sum) and arguments.all_finite(end.model)):
-        refuse_non_finite(X)
-        raise DivergenceError(arguments.DIVERGED)
-    coef[:], intercept[0] = end.model[:-1], end.model[-1]
-    return loss_sum / weight_sum if weight_sum else 0.0
+    row_loss = Softmax(n_outputs) if loss.is_multiclass else loss.compiled
+    visit = span_of(order), len(order), rates, size
+    epoch = Epoch(data, row_loss, *visit, l1, l2, intercept is not None)
+    model = np.ascontiguousarray(coef)
+    seen = run_epoch(epoch, model.reshape(n_outputs, -1), offsets, start, n_threads, merge)
+    if seen is None:
+        if not isinstance(X, arguments.Prepared):
+            refuse_non_finite(as_matrix(X))
+        arguments.explain_failure(True, y.astype(np.float64), coef, offsets)
+    if model is not coef:
+        coef[:] = model
+    weight, *losses = seen.tolist()  # type: ignore[union-attr]
+    return sum(losses) / weight if weight else 0.0
+
+
+def _as_rows(X: Any, sort: bool) -> tuple[Rows, tuple[int, int]]:
+    """An array is left as it is, until the rows to visit are known."""
+    if isinstance(X, arguments.Prepared):
+        return X
+    if type(X) is not np.ndarray or X.ndim != 2:
+        X = as_matrix(X, sort)
+    return as_rows(X), X.shape
+
+
+def _as_data(X: Rows, y: Array, weights: Any, order: Array, loss: Loss) -> tuple[Data, Array]:
+    """Check and convert the rows that are visited. Return them with the order to read them in."""
+    n_rows = len(y)
+    if weights is not None:
+        weights = _as_numbers("sample_weight", weights)
+        arguments.check_weights(weights, n_rows, order)
+    y, is_short = _as_numbers("y", y), arguments.visits_few(order, n_rows)
+    if not (loss.constant_hessian or loss.is_multiclass):  # Those accept any target, or check it.
+        loss.check_targets(as_contiguous(y[order] if is_short else y, np.float64))
+    if isinstance(X, np.ndarray) and not _is_ready(X, "fd"):
+        if is_short and len(order):
+            X, y, weights = X[order], y[order], None if weights is None else weights[order]
+            order = np.arange(len(order))
+        X = as_matrix(X)
+    y = y.reshape(-1) if y.shape[1:] == (1,) else y
+    y = y if _is_ready(y, "d") else arguments.as_floats(y, order)
+    if weights is not None and not _is_ready(weights, "d"):
+        weights = arguments.as_floats(weights, order)
+    return (X, y, NO_VALUES if weights is None else weights, 1.0), order
+
+
+def _is_ready(array: Array, codes: str) -> bool:
+    dtype, flags = array.dtype, array.flags
+    return dtype.char in codes and dtype.isnative and flags.c_contiguous and flags.aligned
+
+
+def _as_numbers(name: str, values: Any) -> Array:
+    values = np.asarray(values)
+    if values.dtype.kind not in "biufO":
+        raise ValueError(f"{name} must hold real numbers; got dtype {values.dtype}.")
+    return values
 
 
 def _as_order(order: Any) -> Array:
@@ -212,19 +259,29 @@ def _as_order(order: Any) -> Array:
     return as_contiguous(order, np.int64)
 
 
-def _as_rates(eta: Any, n_updates: int) -> Span:
+def _as_rates(eta: Any, n_updates: int, first: int) -> Span:
     if callable(eta):
-        return lambda start, stop: rates_between(eta, start, stop)
-    one_each = np.ndim(eta) > 0
-    rates = as_contiguous(np.atleast_1d(eta), np.float64)
+        return partial(rates_between, eta)
+    rates = np.array(eta, np.float64, order="C")
+    one_each = rates.ndim > 0
+    rates = rates if one_each else rates.reshape(1)
     arguments.check_rates(rates, one_each, n_updates)
-    return lambda start, stop: rates[start:stop] if one_each else rates
+    return lambda start, stop: rates[start - first : stop - first] if one_each else rates
 
 
-def _check_in_place(**arrays: Any) -> None:
-    for name, array in arrays.items():
-        if not (isinstance(array, np.ndarray) and array.dtype == "f8" and array.flags.writeable):
-            raise ValueError(
-                f"{name} is updated in place, so it must be a writable float64 array. "
-                f"Pass np.array({name}, dtype=np.float64, ndmin=1)."
-            )
+def _checked_state(state: Any, coef: Array) -> State:
+    if not isinstance(state, State):
+        raise TypeError(f"state must be a fastsgd.kernels.State or None; got {state!r}.")
+    arguments.check_state(state.shape, coef.shape)
+    if not all(array.flags.writeable for array in arrays_of(state).values()):
+        raise ValueError("state is updated in place, but is read-only. Pass state.copy().")
+    return state
+
+
+def _check_in_place(name: str, array: Any) -> Array:
+    if not (isinstance(array, np.ndarray) and array.dtype == np.float64 and array.flags.writeable):
+        raise ValueError(
+            f"{name} is updated in place, so it must be a writable float64 array. "
+            f"Pass np.array({name}, dtype=np.float64, ndmin=1)."
+        )
+    return array

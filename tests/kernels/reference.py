@@ -28,27 +28,47 @@ def epoch(X, y, model, order, eta, size, loss="squared_error", l1=0, l2=0, sampl
     return np.append(coef, intercept), loss_sum / weights[order].sum()
 
 
-def softmax_epochs(X, classes, weights, n_epochs, eta, size, l1=0, l2=0, optimizer="sgd"):
-    """Return every iterate of multinomial SGD from zero, and the mean loss of the last epoch."""
-    design, one_hot = np.column_stack([X, np.ones(len(X))]), np.eye(classes.max() + 1)[classes]
-    model, paid, first, second = np.zeros((4, one_hot.shape[1], design.shape[1]))
-    penalised, iterates = np.append(np.ones(X.shape[1]), 0), []
-    for _ in range(n_epochs):
-        loss_sum = 0.0
-        for start in range(0, len(X), size):
-            rows, step = slice(start, start + size), len(iterates) + 1
-            logs = log_softmax(design[rows] @ model.T, axis=1)
-            loss_sum -= weights[rows] @ (logs * one_hot[rows]).sum(axis=1)
-            slopes = weights[rows, None] * (np.exp(logs) - one_hot[rows]) / len(logs)
-            gradient = slopes.T @ design[rows] + l2 * penalised * model
-            if optimizer == "sgd":
-                model = model - eta * gradient
-                debt = step * eta * l1 + np.sign(model) * paid
-            else:
-                first, second = 0.9 * first + 0.1 * gradient, 0.999 * second + 0.001 * gradient**2
-                gain = eta / (np.sqrt(second / (1 - 0.999**step)) + 1e-8)
-                model, debt = model - gain * first / (1 - 0.9**step), gain * l1
-            truncated = np.sign(model) * np.maximum(abs(model) - penalised * debt, 0)
-            paid, model = paid + truncated - model, truncated
-            iterates.append(model)
-    return np.array(iterates), loss_sum / weights.sum()
+def _losses_and_slopes(y, margins):
+    """The multinomial loss for class numbers, and the squared loss for a column each."""
+    if y.ndim == 2:
+        return ((margins - y) ** 2).sum(axis=1) / 2, margins - y
+    logs, one_hot = log_softmax(margins, axis=1), np.eye(margins.shape[1])[y]
+    return -(logs * one_hot).sum(axis=1), np.exp(logs) - one_hot
+
+
+def iterates(X, y, weights, order, eta, size, l1=0, l2=0, optimizer="sgd", m=0.9, lazy=False):
+    """Return every iterate of several outputs from zero, and the weighted loss of each batch.
+
+    If ``lazy``, a column that is zero in a batch keeps its moments, and is only truncated.
+    """
+    design = np.column_stack([X, np.ones(len(X))])
+    n_outputs = y.shape[1] if y.ndim == 2 else y.max() + 1
+    model, paid, first, second, gain = np.zeros((5, n_outputs, design.shape[1]))
+    penalised, last, models, losses = np.append(np.ones(X.shape[1]), 0), 0, [], []
+    batches = np.split(order, range(size, len(order), size))
+    rates = np.broadcast_to(eta, len(batches))
+    for t, (rows, rate) in enumerate(zip(batches, rates, strict=True), 1):
+        values, slopes = _losses_and_slopes(y[rows], design[rows] @ model.T)
+        moves = design[rows].any(axis=0) | (not lazy)
+        g = (weights[rows, None] * slopes).T @ design[rows] / len(rows)
+        g, last = g + (t - last) * l2 * penalised * model, np.where(moves, t, last)
+        if optimizer == "sgd":
+            step, debt = g, rates[:t].sum() * l1 + np.sign(model - rate * g) * paid
+        elif optimizer in ("momentum", "nesterov"):
+            first = np.where(moves, m * first + g, first)
+            step, debt = first if optimizer == "momentum" else g + m * first, rate * l1 / (1 - m)
+        elif optimizer == "adagrad":
+            second = second + moves * g**2
+            gain = 1 / (np.sqrt(second) + 1e-10)
+            step, debt = gain * g, rate * gain * l1
+        else:
+            first = np.where(moves, m * first + (1 - m) * g, first)
+            second = np.where(moves, 0.999 * second + 0.001 * g**2, second)
+            gain = np.where(moves, 1 / (np.sqrt(second / (1 - 0.999**t)) + 1e-8), gain)
+            step, debt = gain * first / (1 - m**t), rate * gain * l1
+        model = model - rate * moves * step
+        truncated = np.sign(model) * np.maximum(abs(model) - penalised * debt, 0)
+        paid, model = paid + truncated - model, truncated
+        models.append(model)
+        losses.append(weights[rows] @ values)
+    return np.array(models), np.array(losses)

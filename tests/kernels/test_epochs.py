@@ -11,7 +11,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import plain_table
 
 from fastsgd import DivergenceError
-from fastsgd.kernels import full_batch_step, minibatch_epoch, parallel_epoch, sgd_epoch
+from fastsgd.kernels import (
+    State,
+    full_batch_step,
+    minibatch_epoch,
+    parallel_epoch,
+    prepare,
+    sgd_epoch,
+)
 from fastsgd.losses import get_loss
 
 EXACT = {"rtol": 1e-10, "atol": 1e-12}
@@ -84,7 +91,9 @@ def test_threads_average_the_models_of_their_slices():
     X, y = plain_table(60)
     start, order = np.linspace(-1, 1, 8), np.arange(60)
     ends = [reference.epoch(X, y, start, part, 0.05, 5)[0] for part in np.split(order, 3)]
-    first, again = (run(parallel_epoch, X, y, order, 0.05, 5, 3)[0] for _ in range(2))
+    first, again = (
+        run(parallel_epoch, X, y, order, 0.05, 5, 3, merge="average")[0] for _ in range(2)
+    )
     assert_allclose(first, np.mean(ends, axis=0), **EXACT)
     assert_array_equal(first, again)
 
@@ -92,20 +101,41 @@ def test_threads_average_the_models_of_their_slices():
 def test_inside_njit():
     @njit
     def own(X, y, coef, intercept, order, loss):
-        sgd_epoch(X, y, coef, intercept, order, 0.01)
         minibatch_epoch(X, y, coef, intercept, order, 0.1, 7, loss=loss, l1=0.01)
-        return full_batch_step(X, y, coef, intercept, 0.2)
+        return full_batch_step(X, y, coef, intercept, 0.2, loss, 0.0)
 
     X, y = plain_table(30)
     order, loss = np.arange(30)[::-1].copy(), get_loss("absolute_error").compiled
-    model = reference.epoch(X, y, np.linspace(-1, 1, 8), order, 0.01, 1)[0]
-    model = reference.epoch(X, y, model, order, 0.1, 7, "absolute_error", 0.01)[0]
-    model, mean_loss = reference.epoch(X, y, model, order, 0.2, 30)
+    model = reference.epoch(X, y, np.linspace(-1, 1, 8), order, 0.1, 7, "absolute_error", 0.01)[0]
+    model, mean_loss = reference.epoch(X, y, model, order, 0.2, 30, "absolute_error")
     result = run(own, X, y, order, loss)
     assert_allclose(result[0], model, **EXACT)
     assert result[1] == pytest.approx(mean_loss, rel=1e-10)
     with pytest.raises(ValueError, match="out of range"):
         run(own, X, y, order + 1, loss)
+
+
+@pytest.mark.parametrize("n_visits", [3, 50])
+def test_only_visited_rows_need_converting(n_visits):
+    X, y = (np.round(10 * part).astype(np.int16) for part in plain_table(50))
+    order, weights = np.arange(n_visits)[::-1], np.arange(50) + 1
+    for table in (X, np.asfortranarray(X, "f4"), prepare(X)):
+        result = run(sgd_epoch, table, y, order, 1e-5, sample_weight=weights)
+        assert_matches(result, X, y, order, 1e-5, 1, sample_weight=weights)
+
+
+def test_unsorted_and_repeated_columns_add_up():
+    X, y = sp.csr_array(([1.0, 2, 3, 4], [2, 0, 2, 1], [0, 3, 4])), np.ones(2)
+    result = run(sgd_epoch, X, y, [0, 1, 0], 0.01, l1=0.5)
+    assert_matches(result, X.toarray(), y, np.array([0, 1, 0]), 0.01, 1, l1=0.5)
+
+
+def test_a_prepared_matrix_is_safe_from_later_changes_to_the_indices():
+    X, y = plain_table(10)
+    sparse = sp.csr_array(X)
+    prepared = prepare(sparse)
+    sparse.indices[:] = 10**9
+    assert_matches(run(sgd_epoch, prepared, y, np.arange(10), 0.1), X, y, np.arange(10), 0.1, 1)
 
 
 @pytest.mark.parametrize(
@@ -118,6 +148,9 @@ def test_inside_njit():
         ({"y": np.full(10, np.inf)}, "y contains NaN or infinity"),
         ({"X": np.full((10, 7), np.nan)}, "X contains NaN"),
         ({"X": np.zeros((0, 7)), "y": []}, "no rows"),
+        ({"loss": "multinomial"}, "n_classes, n_features"),
+        ({"state": State(np.zeros(8))}, "another shape"),
+        ({"intercept": np.full(1, np.nan)}, "intercept contains NaN"),
         ({"X": np.zeros((10, 8))}, "coef must have shape"),
         ({"intercept": 0.0}, "updated in place"),
         ({"eta": np.ones(3)}, "one rate for each update"),

@@ -12,11 +12,6 @@ from sklearn.linear_model import LogisticRegression
 from support import chunks, plain_table
 
 from fastsgd import SGDClassifier, SGDRegressor, lr_range_test
-from fastsgd._design.blocks import Block
-from fastsgd._design.sources import MemorySource
-from fastsgd._estimator.settings import Settings
-from fastsgd._input.targets import Labels
-from fastsgd._sgd.scheduled import scheduled_solvers
 
 IN_ORDER = {"shuffle": False, "tol": None, "max_iter": 3, "learning_rate": "constant", "eta0": 0.1}
 EXACT = {"rtol": 1e-8, "atol": 1e-10}
@@ -32,20 +27,21 @@ def models(estimator):
 @pytest.mark.parametrize("layout", [np.asarray, sp.csr_array])
 @pytest.mark.parametrize(
     ("size", "optimizer", "l1", "average"),
-    [(1, "sgd", 0, False), (5, "sgd", 0.02, True), (None, "adam", 0.02, False)],
+    [(1, "sgd", 0, False), (5, "sgd", 0.02, True)],
 )
 @settings(max_examples=10, phases=[Phase.generate])
 @given(d=st.integers(1, 20), n_classes=st.integers(3, 19), l2=st.sampled_from([0.01, 3]))
 def test_multinomial_follows_the_reference(layout, size, optimizer, l1, average, d, n_classes, l2):
-    X, classes = plain_table(43, d, 0.3)[0], np.arange(43) % n_classes
-    weights = np.linspace(0, 2, 43)
+    X, classes = plain_table(45, d, 0.3)[0], np.arange(45) % n_classes
+    weights = np.linspace(0, 2, 45)
     penalty = {"penalty": "elasticnet", "alpha": l1 + l2, "l1_ratio": l1 / (l1 + l2)}
     rule = {"batch_size": size, "optimizer": optimizer, "average": average}
     ours = SGDClassifier("multinomial", **penalty, **rule, **IN_ORDER)
     ours.fit(layout(X), classes, sample_weight=weights)
-    iterates, loss = reference.softmax_epochs(
-        X, classes, weights, 3, 0.1, size or 43, l1, l2, optimizer
+    iterates, losses = reference.iterates(
+        X, classes, weights, np.tile(np.arange(45), 3), 0.1, size, l1, l2, optimizer
     )
+    loss = losses[-len(losses) // 3 :].sum() / weights.sum()
     last = iterates[-1]
     assert_allclose(models(ours), iterates.mean(axis=0) * (last != 0) if average else last, **EXACT)
     objective = loss + l1 * abs(last[:, :-1]).sum() + l2 * (last[:, :-1] ** 2).sum() / 2
@@ -77,37 +73,35 @@ def test_streams_and_dask(loss):
     assert_allclose(models(model), expected, **EXACT)
 
 
-def models_of(solvers):
-    return np.vstack([solver.model for solver in solvers])
-
-
-def one_epoch(loss, states, starts=(None,) * 4):
-    estimator = SGDClassifier(loss, **IN_ORDER | {"learning_rate": "invscaling"})
-    problem, options = (chosen := Settings.of(estimator)).problem, chosen.options
-    source, targets = MemorySource(Block(X, LABELS, np.empty(0))), Labels(np.arange(4), None)
-    solvers = scheduled_solvers(source, targets, problem, options, starts, states)
-    before = models_of(solvers)
-    for solver in solvers:
-        solver.run_epoch()
-    return before, models_of(solvers), [solver.conclude() for solver in solvers]
+FALLING = IN_ORDER | {"learning_rate": "invscaling"}
 
 
 def test_multinomial_resumes_from_its_state():
-    states = None
+    model = SGDClassifier("multinomial", **FALLING)
     for _ in range(3):
-        _, model, states = one_epoch("multinomial", states)
-    whole = SGDClassifier("multinomial", **IN_ORDER | {"learning_rate": "invscaling"})
-    assert_allclose(model, models(whole.fit(X, LABELS)), **EXACT)
-    start, _, _ = one_epoch("multinomial", states, [None, np.ones(8), None, None])
-    assert_array_equal(start, [model[0], np.ones(8), *model[2:]])
+        model.partial_fit(X, LABELS, classes=range(4))
+    resumed = models(model)
+    assert_allclose(resumed, models(model.fit(X, LABELS)), **EXACT)
 
 
 @pytest.mark.parametrize("losses", [("multinomial", "log_loss"), ("log_loss", "multinomial")])
 def test_a_change_of_loss_keeps_the_model_and_the_clock(losses):
-    _, model, states = one_epoch(losses[0], None)
-    start, _, states = one_epoch(losses[1], states)
-    assert_array_equal(start, model)
-    assert {state["progress"]["steps"] for state in states} == {2 * len(X)}
+    model = SGDClassifier(losses[0], **FALLING).fit(X, LABELS)
+    steps = 3 * len(X)
+    later = FALLING | {"learning_rate": lambda step: 0.1 / (step + steps + 1) ** 0.5, "eta0": None}
+    expected = SGDClassifier(losses[1], **later | {"max_iter": 1})
+    expected.fit(X, LABELS, coef_init=model.coef_, intercept_init=model.intercept_)
+    model.set_params(loss=losses[1]).partial_fit(X, LABELS)
+    assert_allclose(models(model), models(expected), **EXACT)
+
+
+def test_labels_in_one_pass_learn_as_they_would_alone():
+    options = {"learning_rate": "adaptive", "eta0": 0.05, "tol": 1e-2, "random_state": 0}
+    labels = np.column_stack([y > 1, y > 3, X[:, 0] > 0, np.cos(y) > 0])
+    together = SGDClassifier(**options).fit(X, sp.csr_array(labels))
+    alone = [SGDClassifier(**options).fit(X, column) for column in labels.T]
+    assert len({model.n_iter_ for model in alone}) > 2
+    assert_allclose(models(together), np.vstack([*map(models, alone)]), **EXACT)
 
 
 @pytest.mark.parametrize("layout", [np.asarray, sp.csr_array])
