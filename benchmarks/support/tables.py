@@ -37,6 +37,16 @@ def flights_frame(n_categories: int) -> tuple[Any, Any]:
     return frame[[*_NUMBERS, *types]].astype(types), np.array(frame["arr_delay"], np.float64)
 
 
+def late_flights(columns: list[str]) -> tuple[Any, Any]:
+    """Categorical columns in random row order, and whether a flight came over 15 minutes late."""
+    import pandas as pd
+
+    frame = _read("nycflights13", "flights").dropna(subset="arr_delay")
+    frame["weekday"] = pd.to_datetime(frame[["year", "month", "day"]]).dt.weekday
+    frame = frame.sample(frac=1, random_state=0)
+    return frame[columns].astype("category"), np.array(frame["arr_delay"] > 15)
+
+
 def insteval() -> Problem:
     """A rating, on one-hot student, lecturer, ages, service and department."""
     frame = _read("lme4", "InstEval")

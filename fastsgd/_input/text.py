@@ -138,7 +138,7 @@ def refuse_measurements(name: Any, values: Collection[Any], n_rows: int) -> None
             "pandas.to_datetime(column, format=...)",
         )
     elif amounts := _mostly(_AMOUNT, judged):
-        odd = marks + [text for text in judged if text not in amounts]
+        odd = marks + [text for text in judged if text not in amounts or text[0] in "<>~"]
         odd += [value for value in values if isinstance(value, str) and value != value.strip()]
         if not _are_measurements(amounts, bool(odd), n_rows):
             return
