@@ -1,6 +1,7 @@
 """One column of a frame as numbers, codes or times, whatever its library."""
 
 import datetime
+from collections.abc import Callable
 from decimal import Decimal
 from functools import cached_property
 from numbers import Real
@@ -56,7 +57,7 @@ class Column:
 
     def __init__(self, series: Any, name: Any) -> None:
         self.name, self._series, self._native = name, series, series.to_native()
-        self._is_pandas = series.implementation.is_pandas()
+        self._is_pandas = series.implementation.is_pandas_like()
         self.is_sparse = self._is_pandas and hasattr(self._native.dtype, "fill_value")
         self._is_objects = self._is_pandas and self._native.dtype == object
 
@@ -190,31 +191,13 @@ class Column:
     def codes(self) -> Codes:
         """They cost the rows, however many levels the type declares."""
         try:
-            return self._pandas_codes() if self._is_pandas else self._narwhals_codes()
+            keys, count, values_at = _dictionary(self._series)
+            found, codes = distinct(np.add(keys, 1, dtype=np.intp), count + 1)
+            values = [None] * int(found[0] == 0) + values_at(found[found > 0] - 1)
+            hash(values[-1])  # Arrow gives a dict for an interval.
         except (TypeError, NotImplementedError) as error:
             raise self._unreadable() from error
-
-    def _pandas_codes(self) -> Codes:
-        array = self._native.array
-        codes, values = (
-            (array.codes, array.categories) if array.dtype == "category" else array.factorize()
-        )
-        found, codes = distinct(np.add(codes, 1, dtype=np.intp), len(values) + 1)
-        return Codes(codes, [None] * int(found[0] == 0) + values[found[found > 0] - 1].tolist())
-
-    def _narwhals_codes(self) -> Codes:
-        series, native = self._series, self._native
-        if series.null_count() == len(series):
-            return Codes(np.zeros(len(series), np.int8), [None])
-        if series.dtype == nw.Categorical and series.implementation.is_pyarrow():
-            series = nw.from_native(native.cast(native.type.value_type), series_only=True)
-        elif series.dtype in (nw.Categorical, nw.Enum):
-            series = series.cast(nw.String)
-        values = series.unique().drop_nulls().to_list()
-        codes = series.replace_strict(values, range(len(values)), return_dtype=nw.Int32)
-        if series.null_count():
-            return Codes(codes.fill_null(len(values)).to_numpy(), [*values, None])
-        return Codes(codes.to_numpy(), values)
+        return Codes(codes, values)
 
     def declared(self) -> list[Any] | None:
         """Return the levels that its type lists, in their order."""
@@ -258,6 +241,40 @@ class Column:
             series = nw.new_series("utc", times, backend=series.implementation)
             series = series.dt.replace_time_zone("UTC")
         return _clock_times(series.dt.convert_time_zone(zone), zone)
+
+
+def _dictionary(series: Any) -> tuple[Array, int, Callable[[Array], list[Any]]]:
+    """Return a column as its library codes it: a key for each row, or -1 for a gap; a bound on
+    the keys; and the function that looks some of them up.
+
+    narwhals has no view of these codes, and finding them again through it takes five times as long.
+    """
+    native = series.to_native()
+    if series.implementation.is_pandas_like():
+        array = native.array
+        is_coded = array.dtype == "category"
+        keys, values = (array.codes, array.categories) if is_coded else array.factorize()
+        return keys, len(values), lambda found: values[found].tolist()
+    if series.implementation.is_pyarrow():
+        import pyarrow as pa
+
+        coded = native.dictionary_encode()  # Its chunks' keys may be too narrow for all values.
+        coded = coded.cast(pa.dictionary(pa.int32(), coded.type.value_type)).combine_chunks()
+        keys, values = coded.indices.fill_null(-1).to_numpy(), coded.dictionary
+        return keys, len(values), lambda found: values.take(found).to_pylist()
+    import polars as pl
+
+    if native.null_count() == len(native):
+        return np.full(len(native), -1), 0, list
+    if series.dtype in (nw.Categorical, nw.Enum):
+        coded = native.to_physical()
+    else:
+        values = native.drop_nulls().unique()
+        coded = native.replace_strict(values, pl.int_range(len(values), eager=True), default=None)
+    keys = coded.cast(pl.Int32).fill_null(-1).to_numpy()
+    rows = np.empty(keys.max() + 2, np.intp)  # Only the places of keys that occur are touched.
+    rows[keys] = np.arange(len(keys))
+    return keys, len(rows), lambda found: native.gather(rows[found]).to_list()
 
 
 def _clock_times(series: Any, zone: str | None) -> Array:
