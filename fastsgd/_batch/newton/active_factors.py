@@ -94,6 +94,14 @@ class UpdatedCholesky:
         self._extend(new[order[:rank]], coupling[:, order[:rank]], corner)
         return new[order[rank:]]
 
+    def renumber(self, metric: Metric, places: Array) -> None:
+        """Go on in another metric without ridge, which has the old coordinates at these places."""
+        self._metric, self._ridge, self.active = (
+            metric,
+            np.zeros(len(metric.root.vectors)),
+            places[self.active],
+        )
+
     def drop(self, places: Array) -> None:
         """Remove some entries of ``active``, given in order."""
         drop_columns(self._storage, len(self.active), places)

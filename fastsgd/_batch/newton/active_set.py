@@ -59,6 +59,19 @@ class MetricProx:
             admitted = self._admit(violated[np.argsort(-excess[violated])[:room]], slopes)
         return point - self._null_moves @ ((point - start) @ self._null_moves)
 
+    def adopt_factor(self, other: "MetricProx", places: Array) -> None:
+        """Save factoring the guess, if it is the other's answer and neither has a ridge.
+
+        ``places`` says where the other's coordinates are here. Those at zero may be absent.
+        """
+        factor = other._factor
+        is_plain = not (self._ridge.any() or other._ridge.any() or other._null_moves.size)
+        if is_plain and isinstance(factor, UpdatedCholesky):
+            factor.renumber(self._metric, places)
+            self._factor, self._null_moves = factor, np.zeros((len(self._point), 0))
+            self._is_free = np.isin(range(len(self._point)), places[other._is_free])
+            self._signs = np.sign(self._point) * ~self._is_free
+
     def _factor_support(self, is_free: Array) -> None:
         """Factor the free weights, then the others of the guess. Dependent ones go to zero."""
         point, metric, ridge = self._point, self._metric, self._ridge

@@ -1,6 +1,6 @@
 """The exact L1 path for the squared loss on a wide dense table, by working sets of columns.
 
-Each alpha is solved on the columns whose slopes are nearest to their thresholds, much as under the
+Each alpha is solved on the columns whose slopes are nearest to their thresholds, as under the
 sequential strong rule (Tibshirani et al., 2012). One product with X then checks all other columns,
 for all folds at once.
 """
@@ -84,6 +84,8 @@ class _ColumnCache:
 class _Fit:
     """One output on one fold. ``penalty`` is that at an alpha of one."""
 
+    _prox: MetricProx | None = None
+    _working: Array
     slopes: Array  # The gradient of the loss, which the path measures.
 
     def __init__(self, dataset: Dataset, penalty: Penalty, output: int, columns: _ColumnCache):
@@ -114,7 +116,8 @@ class _Fit:
         self._alpha = _LONGEST_STEP * reached if is_bridge else alpha
         self._n_bridges += is_bridge
         support = int(np.count_nonzero(is_held))
-        self._working = working = smallest(-entries, support + max(support, LEAST_NEWCOMERS))
+        n_strong = int(np.count_nonzero(entries > 2 * self._alpha - reached)) - support
+        working = smallest(-entries, support + max(min(n_strong, support), LEAST_NEWCOMERS))
 
         vectors = self._columns.take(working).take(self._rows, axis=1)
         vectors *= self._roots
@@ -125,6 +128,9 @@ class _Fit:
         prox = MetricProx(
             RootMetric(vectors), start / scale, ridge * scale**2, penalty.positive[working]
         )
+        if self._prox:
+            prox.adopt_factor(self._prox, np.searchsorted(working, self._working))
+        self._prox, self._working = prox, working
         gradient, thresholds = self.slopes[working] + ridge * start, penalty.l1[working]
         target = prox(start / scale, gradient * scale, self._alpha * thresholds * scale)
         self.model[working] = target * scale
