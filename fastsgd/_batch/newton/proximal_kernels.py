@@ -21,6 +21,28 @@ def combine_rows(rows: Array, factors: Array, total: Output) -> None:
 
 
 @Kernel
+def unit_roots(
+    by_column: Array,
+    columns: Array,
+    rows: Array,
+    roots: Array,
+    ridge: Array,
+    out: Output,
+    scale: Output,
+) -> None:
+    """Copy some rows of some columns, times ``roots``, and scale each to |z|^2 + ridge = 1."""
+    for k in range(len(columns)):
+        column, copy, size = by_column[columns[k]], out[k], ridge[k]
+        for i in range(len(rows)):
+            copy[i] = column[np.uint64(rows[i])] * roots[i]
+        for i in range(len(rows)):
+            size += copy[i] * copy[i]
+        scale[k] = factor = 1 / math.sqrt(size) if size > 0 else 1.0
+        for i in range(len(rows)):
+            copy[i] *= factor
+
+
+@Kernel
 def drop_columns(upper: Output, size: int, columns: Array) -> None:
     """Delete columns, given in order, of the R in the leading block of this size.
 

@@ -12,14 +12,15 @@ import numpy as np
 from fastsgd._batch.newton.active_factors import RootMetric
 from fastsgd._batch.newton.active_set import MetricProx
 from fastsgd._batch.newton.proximal import LEAST_NEWCOMERS, smallest
+from fastsgd._batch.newton.proximal_kernels import unit_roots
 from fastsgd._batch.path.folds import Fold
 from fastsgd._batch.path.iterative import ProblemOf
 from fastsgd._design.dataset import Dataset
-from fastsgd._design.table import Table
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.penalty import Penalty, Problem
 
 _MOST_ROWS_PER_COLUMN = 2  # On a longer table, a sample of the rows serves better than a copy.
+_TRANSPOSED_ROWS = 64  # So many at a time fill whole cache lines of the transposed copy.
 _LONGEST_STEP = 0.5  # A smaller ratio between two alphas is bridged by others.
 _LEAST_MOVE = 1e-10  # A move below this share of the targets' spread is rounding.
 _MOST_BRIDGES = 40  # So many take any alpha to next to nothing.
@@ -36,14 +37,17 @@ class WideLassoPath:
     def __init__(self, folds: Sequence[Fold], problem_of: ProblemOf) -> None:
         self._datasets = [fold.training for fold in folds]
         self._problems = list(map(problem_of, self._datasets))
-        self._columns = _ColumnCache(self._datasets[0].table)
+        design = self._datasets[0].table.design
+        self._by_column = np.empty((design.width, design.n_rows))
+        for rows in np.array_split(np.arange(design.n_rows), design.n_rows // _TRANSPOSED_ROWS + 1):
+            self._by_column[:, rows[0] : rows[-1] + 1] = design.take(rows).T
 
     def models(self, alphas: Array) -> Iterator[Array]:
         """Yield, for each alpha, the model of each fold."""
         fits = []
         for dataset, problem in zip(self._datasets, self._problems, strict=True):
             penalty = problem.penalty.over(dataset, problem.fit_intercept)
-            fits += [_Fit(dataset, penalty, k, self._columns) for k in range(dataset.n_outputs)]
+            fits += [_Fit(dataset, penalty, k, self._by_column) for k in range(dataset.n_outputs)]
         self._measure(fits)
         for alpha in alphas:
             pending = fits
@@ -56,29 +60,9 @@ class WideLassoPath:
             yield models.reshape(len(self._datasets), -1, models.shape[1])
 
     def _measure(self, fits: list["_Fit"]) -> None:
-        table, factors = self._datasets[0].table, np.array([fit.row_slopes for fit in fits])
-
-        def read(slices: Iterator[slice]) -> Array:
-            sums = table.design.column_sums(len(fits), len(fits))
-            for rows in slices:
-                sums.add(rows, np.ascontiguousarray(factors[:, rows]))
-            return sums.total()
-
-        for fit, slopes in zip(fits, table.total(read), strict=True):
-            fit.slopes = slopes
-
-
-class _ColumnCache:
-    """Columns of X as contiguous rows. Folds and alphas ask for much the same ones."""
-
-    def __init__(self, table: Table) -> None:
-        self._design, self._known = table.design, dict[int, Array]()
-
-    def take(self, columns: Array) -> Array:
-        if new := [column for column in columns.tolist() if column not in self._known]:
-            values = self._design.take(np.arange(self._design.n_rows), np.array(new))
-            self._known.update(zip(new, values.T.copy(), strict=True))
-        return np.array([self._known[column] for column in columns.tolist()])
+        row_slopes = np.array([fit.row_slopes for fit in fits]).T
+        for fit, slopes in zip(fits, (self._by_column @ row_slopes).T, strict=True):
+            fit.slopes = slopes.copy()
 
 
 class _Fit:
@@ -88,10 +72,10 @@ class _Fit:
     _working: Array
     slopes: Array  # The gradient of the loss, which the path measures.
 
-    def __init__(self, dataset: Dataset, penalty: Penalty, output: int, columns: _ColumnCache):
+    def __init__(self, dataset: Dataset, penalty: Penalty, output: int, by_column: Array) -> None:
         table, rows = dataset.table, slice(0, dataset.n_rows)
         shares = table.shares(rows, 1 / dataset.targets.weight)
-        self._penalty, self._columns, self._rows = penalty, columns, np.flatnonzero(shares)
+        self._penalty, self._by_column, self._rows = penalty, by_column, np.flatnonzero(shares)
         self._roots = np.sqrt(shares[self._rows])
         self.model, self._alpha, self._n_bridges = np.zeros(dataset.width), np.inf, 0
         self.model[-1] = dataset.targets.mean[output] * penalty.free[-1]
@@ -119,12 +103,9 @@ class _Fit:
         n_strong = int(np.count_nonzero(entries > 2 * self._alpha - reached)) - support
         working = smallest(-entries, support + max(min(n_strong, support), LEAST_NEWCOMERS))
 
-        vectors = self._columns.take(working).take(self._rows, axis=1)
-        vectors *= self._roots
         ridge, start = self._alpha * penalty.l2[working], self.model[working]
-        sizes = np.einsum("ij,ij->i", vectors, vectors) + ridge
-        scale = 1 / np.sqrt(np.where(sizes > 0, sizes, 1.0))
-        vectors *= scale[:, None]
+        vectors, scale = np.empty((len(working), len(self._rows))), np.empty(len(working))
+        unit_roots(self._by_column, working, self._rows, self._roots, ridge, vectors, scale)
         prox = MetricProx(
             RootMetric(vectors), start / scale, ridge * scale**2, penalty.positive[working]
         )
