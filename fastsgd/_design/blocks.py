@@ -1,8 +1,8 @@
-"""Checked rows that are in memory together, and their totals."""
+"""Checked rows that are in memory together."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -10,7 +10,7 @@ import scipy.sparse as sp
 from fastsgd._design.column_matrix import refuse_non_finite
 from fastsgd._design.label_matrix import LabelMatrix
 from fastsgd._jit.compilation import Array
-from fastsgd._jit.matrices import NO_VALUES, Matrix, as_matrix, entries_per_row
+from fastsgd._jit.matrices import NO_VALUES, Matrix, as_matrix
 
 
 @dataclass(slots=True)  # Never changed in place; frozen, it would be slow for single rows.
@@ -76,49 +76,3 @@ def _joined(blocks: list[Block]) -> Block:
             [b.weights if len(b.weights) else np.ones(len(b.y)) for b in blocks]
         )
     return replace(blocks[0], X=as_matrix(X), y=y, weights=weights)
-
-
-@dataclass(frozen=True)
-class Summary:
-    """Totals over the rows of a source."""
-
-    n_features: int
-    n_rows: int
-    n_entries: float
-    weight: float
-    mean_target: float
-    largest_target: float
-    least_weight: float  # above zero
-
-    @classmethod
-    def of(cls, block: Block) -> "Summary":
-        y, weights, n_rows = block.y, block.weights, len(block.y)
-        if block.is_weightless:
-            return cls(block.X.shape[1], n_rows, 0.0, 0.0, 0.0, 0.0, np.inf)
-        if len(weights):
-            y, weights = y[weights > 0], weights[weights > 0]
-        weight = float(weights.sum()) if len(weights) else float(n_rows)
-        with np.errstate(all="ignore"):
-            mean = float(y @ (weights / weight) if len(weights) else y.mean())
-        low, high = float(y.min()), float(y.max())
-        n_entries = n_rows * entries_per_row(block.X)
-        mean = min(max(mean, low), high)  # Exact for a constant target.
-        least = float(weights.min()) if len(weights) else 1.0
-        return cls(block.X.shape[1], n_rows, n_entries, weight, mean, max(-low, high), least)
-
-    def check_weight(self) -> None:
-        if not self.weight:
-            raise ValueError("The weights of all rows are zero. Give some row a positive weight.")
-
-    def __add__(self, other: Self) -> "Summary":
-        weight = self.weight + other.weight
-        return Summary(
-            self.n_features,
-            self.n_rows + other.n_rows,
-            self.n_entries + other.n_entries,
-            weight,
-            self.mean_target
-            + (other.mean_target - self.mean_target) * (other.weight / (weight or 1)),
-            max(self.largest_target, other.largest_target),
-            min(self.least_weight, other.least_weight),
-        )

@@ -71,6 +71,8 @@ class Column:
             return self._kind_of_objects()
         if self.is_sparse and self._native.dtype.subtype.kind in "biufO":
             return NUMBER
+        if self._is_pandas and self._native.dtype == "category":
+            return CATEGORY
         dtype = self._series.dtype
         if dtype in (nw.Categorical, nw.Enum):
             return CATEGORY

@@ -12,7 +12,7 @@ import numpy as np
 from fastsgd._input.frames import as_frame, is_dask
 
 # The tasks that give out a shuffled frame. Those that reorder an array do so as they are told.
-_SHUFFLE = re.compile("(disk|task|simple|p2p)shuffle|hashjoinp2p|shuffle-barrier")
+_SHUFFLES = "(disk|task|simple|p2p)shuffle|hashjoinp2p|shuffle-barrier"
 _CURE = 'Pass columns of one Dask frame, as in fit(frame[features], frame["target"]).'
 
 
@@ -44,7 +44,7 @@ def aligned_partitions(X: Any, **columns: Any) -> list[list[Any]]:
             aligned.append([table] * len(wanted))
             continue
         as_frame(table)  # Refuses a lazy frame.
-        given = lengths[name] if name in parts else [len(table)]
+        given = lengths[name] if name in parts else [np.shape(table)[0]]
         if sum(given) != sum(wanted):
             raise ValueError(f"X has {sum(wanted)} rows, but {name} has {sum(given)}.")
         if name not in parts:
@@ -60,24 +60,24 @@ def _check_order_is_shared(tables: dict[str, Any]) -> None:
     given = {
         name: table for name, table in tables.items() if not (table is None or np.isscalar(table))
     }
-    shuffles = {name: _shuffles(table) for name, table in given.items()}
+    shuffles = {name: _tasks(table, _SHUFFLES) for name, table in given.items()}
     for name, table in given.items():
         if shuffles[name] != shuffles["X"]:
             raise ValueError(
                 f"The rows of X and {name} cannot be paired: Dask orders them anew after each "
                 f"merge, shuffle or sort. {_CURE}"
             )
-        if not (is_dask(table) or hasattr(table, "iloc")) and _was_sorted(tables["X"]):
+        if _was_sorted(tables["X"]) and not (hasattr(table, "loc") or _tasks(table, "frompandas")):
             raise ValueError(
                 f"from_pandas has sorted the rows of X by their index, and {name} has none to pair "
                 f"them by. Pass sort=False to from_pandas. Or: {_CURE}"
             )
 
 
-def _shuffles(table: Any) -> set[Any]:
-    """Return the keys of its tasks that leave the order of rows to chance."""
+def _tasks(table: Any, pattern: str) -> set[Any]:
+    """Return the keys of those of its tasks whose names have a pattern."""
     keys = table.__dask_graph__() if is_dask(table) else ()
-    return {key for key in keys if _SHUFFLE.search(key[0] if isinstance(key, tuple) else str(key))}
+    return {key for key in keys if re.search(pattern, str(key))}
 
 
 def _was_sorted(table: Any) -> bool:

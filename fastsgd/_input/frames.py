@@ -16,7 +16,7 @@ _COPIED_AT_ONCE = 1 << 20  # entries
 
 
 def is_dask(data: Any) -> bool:
-    return hasattr(type(data), "__dask_graph__") and data.__dask_graph__() is not None
+    return type(data).__module__.startswith("dask")  # xarray has the methods of Dask too.
 
 
 def as_frame(data: Any) -> Any:
@@ -100,12 +100,14 @@ class Frame:
 
     def _common_type(self) -> Any:
         if self.library == "pandas":
-            types = set(self.native.dtypes.tolist())
+            types = (
+                self.native.dtypes.tolist()
+            )  # No set: hashing a categorical type reads its levels.
         else:
-            types = {_NUMPY_TYPES.get(type(dtype)) for dtype in self._frame.schema.dtypes()}
+            types = [_NUMPY_TYPES.get(type(dtype)) for dtype in self._frame.schema.dtypes()]
         if not all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in types):
             return None
-        return np.float32 if all(np.can_cast(dtype, np.float32) for dtype in types) else np.float64
+        return np.float32 if all(np.can_cast(own, np.float32) for own in set(types)) else np.float64
 
 
 _NUMPY_TYPES = {

@@ -160,7 +160,9 @@ def _twins(new: list[Any], vocabulary: Vocabulary, seen: ColumnSummary) -> dict[
 
     Text that differs in case is another level if the same rows hold both, or if several would do.
     """
-    twins, places = {}, vocabulary.places
+    twins: dict[Any, Any] = {}
+    if not (places := vocabulary.places) and len(set(map(type, new)) - {type(None)}) == 1:
+        return twins
     candidates = [level for level in new if not is_gap(level)]
     for level in candidates if places else ():
         found = {places[key]: key for key in vocabulary.alike(level)}

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -76,7 +76,9 @@ class Reader:
             )
             if encoding.pairs:
                 encoding = encoding.with_pairs(encoding.new_pairs(frame))
-            self.encoding = encoding
+            self.encoding = (
+                encoding if encoding.library else replace(encoding, library=frame.library)
+            )
         return self.filled(frame, block)
 
     def checked(

@@ -109,6 +109,7 @@ def test_a_cluster_gives_the_same_bits_even_if_a_worker_is_killed(monkeypatch):
     )
     with cluster, Client(cluster) as client:
         assert_array_equal(model.fit(*data).coef_, expected)
+        check_merged_rows_stay_in_step()
         victim, total, rounds = min(client.run(os.getpid).values()), DaskSource.total, []
 
         def total_with_a_death(source, *arguments):
@@ -158,3 +159,44 @@ def test_one_dimensional_x_is_refused_with_its_cure():
         SGDRegressor().fit(da.from_array(y), y)
     with pytest.raises(ValueError, match="to_frame"):
         SGDRegressor().fit(y[:, None], y).predict(dd.from_pandas(pd.Series(y), 2))
+
+
+def merged_frame():
+    frame = pd.DataFrame({"key": np.arange(300) % 50, "x": np.sin(np.arange(300))})
+    other = dd.from_pandas(pd.DataFrame({"key": np.arange(50), "other": 1.0}), npartitions=3)
+    lazy = dd.from_pandas(frame.assign(y=3 * frame["x"]), npartitions=3)
+    return lazy.merge(other, on="key", broadcast=False)
+
+
+def check_merged_rows_stay_in_step():
+    merged = merged_frame()
+    model = SGDRegressor(penalty=None).fit(merged[["x"]], merged["y"])
+    assert_allclose(model.coef_, [3], rtol=1e-3)
+    scored = merged.assign(predicted=model.predict(merged[["x"]])).compute()
+    assert_allclose(scored["predicted"], scored["y"], atol=1e-2)
+    for X, y in [(merged[["x"]].values, merged["y"].values), (merged[["x"]], np.ones(300))]:
+        with pytest.raises(ValueError, match="cannot be paired.*one Dask frame"):
+            model.fit(X, y)
+
+
+@pytest.mark.parametrize("method", ["disk", "tasks"])
+def test_rows_of_a_merge_stay_in_step_or_are_refused(method):
+    with dask.config.set({"dataframe.shuffle.method": method, "scheduler": "synchronous"}):
+        check_merged_rows_stay_in_step()
+
+
+def test_targets_in_the_order_before_dask_sorted_x_are_refused():
+    frame = pd.DataFrame({"x": np.arange(40.0), "y": np.arange(40.0)}).sample(
+        frac=1, random_state=0
+    )
+    X, y = dd.from_pandas(frame[["x"]], 2), frame["y"].to_numpy()
+    for targets, message in [
+        (frame["y"], "indexes"),
+        (y, "sort=False"),
+        (da.from_array(y), "sort=F"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            SGDRegressor().fit(X, targets)
+    lazy = dd.from_pandas(frame, 2)
+    for pair in [(dd.from_pandas(frame[["x"]], 2, sort=False), y), (lazy[["x"]], lazy["y"].values)]:
+        assert_allclose(SGDRegressor(penalty=None).fit(*pair).coef_, [1], rtol=1e-3)

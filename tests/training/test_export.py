@@ -108,6 +108,8 @@ WORDS = {"a": X[:, 0], "shop": SHOPS.tolist()}
             ),
         ),
         pd.DataFrame(WORDS).astype({"shop": "category"}),
+        pd.DataFrame(WORDS).convert_dtypes().mask(np.eye(N, 2, dtype=bool)),
+        pd.DataFrame({"flag": pd.Categorical(FLOORS > 0), "on": FLOORS > 1, "n": FLOORS}),
         pd.DataFrame(WORDS).astype({"shop": "string"}),
         pd.DataFrame({"shop": pd.Series(SHOPS, dtype=object)}),
         pd.DataFrame({"floor": pd.Categorical(FLOORS, [0, 1, 2]).remove_categories(0)}),
@@ -120,8 +122,29 @@ def test_each_kind_of_frame(frame):
     assert_allclose(model.to_sklearn().predict(frame), model.predict(frame), atol=1e-12)
 
 
+@pytest.mark.parametrize("columns", [["a", "b"], ["a", "shop", "b", "blank"]])
+def test_gaps_are_exported(columns):
+    frame = FRAME.assign(a=FRAME["a"].mask(FLOORS == 1), blank=np.nan)[columns]
+    model, rows = fitted("squares", frame), frame.assign(b=frame["b"].mask(X[:, 2] > 1))
+    with sklearn.config_context(transform_output="pandas"):
+        plain = model.to_sklearn()
+        assert_allclose(plain.predict(rows), model.predict(rows), atol=1e-6)
+    assert len(plain[0].get_feature_names_out()) == len(plain[1].coef_)
+    skl2onnx, runtime = skl2onnx_or_skip(), pytest.importorskip("onnxruntime")
+    rows = rows.assign(
+        **{name: rows[name].astype(object).fillna("") for name in columns[1::2] if name != "b"}
+    )
+    session = runtime.InferenceSession(skl2onnx.to_onnx(plain, rows).SerializeToString())
+    (predictions,) = session.run(None, {name: rows[[name]].to_numpy() for name in rows})
+    assert_allclose(predictions.ravel(), model.predict(rows), atol=1e-5)
+
+
 def test_what_cannot_be_exported_is_refused():
     with pytest.raises(NotFittedError):
         SGDRegressor().to_sklearn()
     with pytest.raises(ValueError, match=r"'a'.*Convert the column to text"):
         fitted("squares", FRAME.assign(a=pd.cut(FRAME["a"], 3))).to_sklearn()
+    with pytest.raises(ValueError, match="'a' holds dates"):
+        fitted("squares", FRAME.assign(a=np.arange(N).astype("M8[D]"))).to_sklearn()
+    with pytest.raises(ValueError, match="'shop' interacts with 'floor'"):
+        SGDRegressor(interactions="pairs").fit(FRAME, y).to_sklearn()

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from support import plain_table
 
-from fastsgd import SGDClassifier
+from fastsgd import SGDClassifier, SGDRegressor
 
 X, signal = plain_table()
 numbers = np.digitize(signal, [1, 3])
@@ -89,3 +89,19 @@ def test_too_few_rows_for_early_stopping_name_the_cure():
         SGDClassifier(early_stopping=True).fit(X, [*WORDS[1:], "rare"])
     with pytest.raises(ValueError, match="Change validation_fraction"):
         SGDClassifier(early_stopping=True, validation_fraction=0.01).fit(X, WORDS)
+
+
+@pytest.mark.parametrize("as_table", [False, True])
+@pytest.mark.parametrize(("model", "values"), [(SGDClassifier, "ab"), (SGDRegressor, [1.0, 2.0])])
+def test_a_null_in_an_arrow_dictionary_is_refused(model, values, as_table):
+    column = pa.chunked_array([pa.array([*values, None]).dictionary_encode()])
+    with pytest.raises(ValueError, match="missing"):
+        model().fit(np.eye(3), pa.table({"y": column}) if as_table else column)
+
+
+def test_a_class_for_each_row_is_objected_to():
+    rows = np.arange(2000.0)[:, None]
+    with pytest.raises(ValueError, match="2,000 classes in 2,000 rows.*SGDRegressor"):
+        SGDClassifier().fit(rows, np.arange(2000))
+    with pytest.warns(UserWarning, match="30 classes in 30 rows"):
+        SGDClassifier("log_loss", alpha=1.0).fit(rows[:30], np.arange(30))
