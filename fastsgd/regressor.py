@@ -93,6 +93,11 @@ class SGDRegressor(RegressorMixin, BaseSGD):
         the names of a frame's columns, and gives 1 to those it leaves out.
     positive : bool, boolean mask or list of names, default=False
         The columns whose coefficients may not be negative.
+    interactions : list of pairs of column names, "pairs" or None, default=None
+        For frames. Two categorical columns give a coefficient for each pair of levels
+        seen; a number and a categorical column, a slope for each level; two numbers,
+        one for their product. "pairs" takes all pairs of categorical columns. With
+        them, the model may have up to 10 million coefficients.
     half_life : float, default=None
         For `partial_fit` under "auto": a row's weight halves with every
         ``half_life`` rows that follow, so that the model tracks a relation that

@@ -65,9 +65,9 @@ class BaseSGD(FittedAttributes, callbacks.CallbackSupportMixin, BaseEstimator):
         Parameters
         ----------
         X : array, data frame or sparse matrix of shape (n_samples, n_features)
-            Also a Dask array or frame. A category, enum or text column stands for its
-            one-hot coding. C-ordered or CSR floats are not copied, nor under "auto" are
-            long frames of numbers and Fortran arrays.
+            Also a Dask array or frame. A frame may hold text, categories, dates and gaps.
+            C-ordered or CSR floats are not copied, nor under "auto" are long frames of
+            numbers and Fortran arrays.
         y : array of shape (n_samples,)
             Targets. The regressor also takes (n_samples, n_outputs).
         coef_init, intercept_init : array, default=None
@@ -133,8 +133,8 @@ class BaseSGD(FittedAttributes, callbacks.CallbackSupportMixin, BaseEstimator):
         Returns
         -------
         estimator
-            A fitted linear model; after a fit on categorical columns, a pipeline of a
-            one-hot encoder and that model.
+            A fitted linear model; after a fit on a frame, a pipeline of an encoder and
+            that model. Dates, durations and interactions are refused.
         """
         from fastsgd._estimator.export import to_sklearn
 

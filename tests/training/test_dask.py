@@ -175,7 +175,7 @@ def check_merged_rows_stay_in_step():
     scored = merged.assign(predicted=model.predict(merged[["x"]])).compute()
     assert_allclose(scored["predicted"], scored["y"], atol=1e-2)
     for X, y in [(merged[["x"]].values, merged["y"].values), (merged[["x"]], np.ones(300))]:
-        with pytest.raises(ValueError, match="cannot be paired.*one Dask frame"):
+        with pytest.raises(ValueError, match=r"cannot be paired.*one Dask frame"):
             model.fit(X, y)
 
 

@@ -31,8 +31,22 @@ def unsorted_with_duplicates(X):
     return sp.csr_matrix((data, indices, np.arange(0, data.size + 1, 6)), X.shape)
 
 
+class LabelledArray:
+    """Like those of xarray, it has the methods of a Dask collection even when it is in memory."""
+
+    def __init__(self, values):
+        self.values, self.shape = values, values.shape
+
+    def __array__(self, dtype=None, copy=None):
+        return self.values
+
+    def __dask_graph__(self):
+        return None
+
+
 FORMS = {
     "list": np.ndarray.tolist,
+    "labelled array": LabelledArray,
     "Fortran": np.asfortranarray,
     "strided": lambda X: X.repeat(2, axis=1)[:, ::2],
     "read-only": read_only,

@@ -101,7 +101,7 @@ def test_a_null_in_an_arrow_dictionary_is_refused(model, values, as_table):
 
 def test_a_class_for_each_row_is_objected_to():
     rows = np.arange(2000.0)[:, None]
-    with pytest.raises(ValueError, match="2,000 classes in 2,000 rows.*SGDRegressor"):
+    with pytest.raises(ValueError, match=r"2,000 classes in 2,000 rows.*SGDRegressor"):
         SGDClassifier().fit(rows, np.arange(2000))
     with pytest.warns(UserWarning, match="30 classes in 30 rows"):
         SGDClassifier("log_loss", alpha=1.0).fit(rows[:30], np.arange(30))

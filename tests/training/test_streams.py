@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
-from support import assert_optimal, chunks, learned_state, one_hot_table, plain_table, raw_table
+from support import (
+    assert_optimal,
+    chunks,
+    learned_state,
+    one_hot_table,
+    plain_table,
+    raw_table,
+    run_python,
+)
 
 from benchmarks.oracles import Task
 from benchmarks.robustness import estimator_for
@@ -147,3 +155,18 @@ def test_a_source_may_reorder_recut_and_round_its_rows():
         return chunks(table, y[order], weights[order], size=generator.integers(1, 60))
 
     assert_optimal(Task(X, y, weights=weights), SGDRegressor(random_state=0).fit_stream(source))
+
+
+def test_a_stream_is_read_after_the_main_thread_has_ended():
+    code = """
+        import threading, pandas, fastsgd
+
+        def late():
+            threading.main_thread().join()
+            chunk = pandas.DataFrame({"x": [1.0, 2.0, 3.0]}), [2.0, 4.0, 6.0]
+            print(fastsgd.SGDRegressor(penalty=None).fit_stream(lambda: [chunk]).coef_.round(3))
+
+        fastsgd.SGDRegressor
+        threading.Thread(target=late).start()
+    """
+    assert run_python(code) == "[2.]"
