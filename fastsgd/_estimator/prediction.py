@@ -14,7 +14,7 @@ from fastsgd._design.design import FEW_VECTORS
 from fastsgd._design.sources import Source
 from fastsgd._estimator.model import Model
 from fastsgd._input.encoding import Encoding
-from fastsgd._input.frames import Frame, is_dask
+from fastsgd._input.frames import Frame, as_frame, is_dask
 from fastsgd._input.inputs import read_array
 from fastsgd._input.reader import check_columns, frame_features
 from fastsgd._input.single_rows import is_clean_sparse_row, is_few_clean_rows
@@ -53,8 +53,12 @@ def score(model: Model, source: Source, targets: Any, finish: Callable[[Array], 
 def _features(encoding: Encoding, X: Any, owner: str | None = None) -> tuple[Matrix, Any]:
     """Return the matrix and the names of its columns. With an ``owner``, check those first."""
     frame = Frame.of(X, in_place=True)
-    # BLAS reads an array in any order where it lies.
-    table = frame.native if frame else read_array(X) if encoding.is_plain else X
+    if frame:
+        table = frame.native
+    elif encoding.is_plain or as_frame(X) is not None:  # Reading refuses a frame without rows.
+        table = read_array(X)  # BLAS reads it in any order where it lies.
+    else:
+        table = X  # The check refuses it, and says more than a failure to read its text would.
     if owner:
         check_columns(owner, encoding, table)
     return frame_features(frame, encoding) if frame else (table, None)

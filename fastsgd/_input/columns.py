@@ -28,6 +28,7 @@ _OBJECT_KINDS = {
     DATE: (datetime.date, datetime.time, np.datetime64),
     TEXT: (str, Real, np.bool_),
 }
+_USUAL_ARROW_TYPES = {"string_view": "large_string", "date64[ms]": "date32"}
 _NUMBER_OBJECTS = "floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty"
 # A table with a place for each possible key beats a sort while it is at most this much longer.
 _TABLE_GAIN = 16
@@ -56,6 +57,9 @@ class Column:
     """A narwhals series with at least one row. Each reading is made once."""
 
     def __init__(self, series: Any, name: Any) -> None:
+        is_arrow = series.implementation.is_pyarrow()
+        if is_arrow and (usual := _USUAL_ARROW_TYPES.get(str(series.to_native().type))):
+            series = nw.from_native(series.to_native().cast(usual), series_only=True)
         self.name, self._series, self._native = name, series, series.to_native()
         self._is_pandas = series.implementation.is_pandas_like()
         self.is_sparse = self._is_pandas and hasattr(self._native.dtype, "fill_value")
@@ -71,10 +75,10 @@ class Column:
             return self._kind_of_objects()
         if self.is_sparse and self._native.dtype.subtype.kind in "biufO":
             return NUMBER
-        if self._is_pandas and self._native.dtype == "category":
+        if _is_coded(self._native):
             return CATEGORY
         dtype = self._series.dtype
-        if dtype in (nw.Categorical, nw.Enum):
+        if dtype == nw.Categorical:
             return CATEGORY
         if dtype == nw.String:
             return TEXT
@@ -172,7 +176,7 @@ class Column:
         if self._is_objects:
             spans = np.array(self.codes.values, "m8[us]").take(self.codes.codes)
         elif self._is_pandas:
-            spans = self._native.astype("m8[us]").to_numpy()
+            spans = self._native.astype(f"m8[{self._series.dtype.time_unit}]").to_numpy()
         else:
             spans = self._series.to_numpy()
         return spans / np.timedelta64(1, "s")
@@ -245,6 +249,15 @@ class Column:
         return _clock_times(series.dt.convert_time_zone(zone), zone)
 
 
+def _is_coded(native: Any) -> bool:
+    """Tell a categorical type of pandas or polars. narwhals would read all its levels to do so."""
+    return type(getattr(native, "dtype", None)).__name__ in (
+        "CategoricalDtype",
+        "Categorical",
+        "Enum",
+    )
+
+
 def _dictionary(series: Any) -> tuple[Array, int, Callable[[Array], list[Any]]]:
     """Return a column as its library codes it: a key for each row, or -1 for a gap; a bound on
     the keys; and the function that looks some of them up.
@@ -254,8 +267,7 @@ def _dictionary(series: Any) -> tuple[Array, int, Callable[[Array], list[Any]]]:
     native = series.to_native()
     if series.implementation.is_pandas_like():
         array = native.array
-        is_coded = array.dtype == "category"
-        keys, values = (array.codes, array.categories) if is_coded else array.factorize()
+        keys, values = (array.codes, array.categories) if _is_coded(native) else array.factorize()
         return keys, len(values), lambda found: values[found].tolist()
     if series.implementation.is_pyarrow():
         import pyarrow as pa
@@ -268,7 +280,7 @@ def _dictionary(series: Any) -> tuple[Array, int, Callable[[Array], list[Any]]]:
 
     if native.null_count() == len(native):
         return np.full(len(native), -1), 0, list
-    if series.dtype in (nw.Categorical, nw.Enum):
+    if _is_coded(native):
         coded = native.to_physical()
     else:
         values = native.drop_nulls().unique()

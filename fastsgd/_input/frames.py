@@ -104,14 +104,15 @@ class Frame:
                 self.native.dtypes.tolist()
             )  # No set: hashing a categorical type reads its levels.
         else:
-            types = [_NUMPY_TYPES.get(type(dtype)) for dtype in self._frame.schema.dtypes()]
+            own = self.native.dtypes if self.library == "polars" else self._frame.schema.dtypes()
+            types = [_NUMPY_TYPES.get(type(dtype).__name__) for dtype in own]
         if not all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in types):
             return None
-        return np.float32 if all(np.can_cast(own, np.float32) for own in set(types)) else np.float64
+        return np.float32 if all(np.can_cast(one, np.float32) for one in set(types)) else np.float64
 
 
 _NUMPY_TYPES = {
-    getattr(nw, name): np.dtype(name.lower())
+    name: np.dtype(name.lower())
     for name in ("Float32", "Float64", *(f"{u}Int{n}" for u in ("", "U") for n in (8, 16, 32, 64)))
 }
 

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,12 @@ from fastsgd._jit.compilation import Array
 GAP_SPELLINGS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"}
 TIME_OF_DAY = "time of day"  # In place of a time zone, for times without a date.
 _GAP_KEYS = {spelling.casefold() for spelling in GAP_SPELLINGS}
+_BOOLEANS = {"true": True, "false": False}
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1), timedelta(microseconds=1)
 _NOT_A_TIME = np.iinfo(np.int64).min
 # Text reads as measurements if four in five of its distinct values do.
 _MEASURED_SHARE = 0.8
+_SAMPLE = 100  # If none of so many do, the others need no look.
 # Up to a dozen whole numbers or amounts that repeat, such as doses, serve well as levels.
 _FEW_AMOUNTS = 12
 # Amounts come in a few units (g, kg, t). With more endings they are codes, such as seats.
@@ -30,6 +33,7 @@ _ISO = re.compile(
     rf"|\d{{4}}-\d\d-\d\d(?:[T ]{_CLOCK}(?:Z|[+-]\d\d(?::?\d\d)?)?)?"
 )
 _LOCAL_ISO = re.compile(rf"\d{{4}}-\d\d-\d\d(?:[T ]{_CLOCK})?")
+_UTC_ISO = re.compile(rf"\d{{4}}-\d\d-\d\d[T ]{_CLOCK}Z")
 _MONTH = (
     r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
     r"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
@@ -73,8 +77,10 @@ def loose_key(level: Any) -> Any:
         text = unicodedata.normalize("NFKC", level.strip()).casefold()
         if text in _GAP_KEYS or not text:
             return None
+        if text[0].isalpha():
+            return _BOOLEANS.get(text, text)
         if not _PLAIN_NUMBER.fullmatch(text):
-            return _parsed(text.upper()) or {"true": True, "false": False}.get(text, text)
+            return _parsed(text.upper()) or text
         level = int(text) if text.lstrip("+-").isdigit() else float(text)
     if type(level) is float and abs(level) < 1 << 24:
         return float(np.float32(level))  # Columns get narrowed to save memory.
@@ -106,9 +112,11 @@ def _parsed(text: str) -> tuple[int, str | None] | None:
 
 def as_times(values: list[Any]) -> tuple[Array, str | None] | None:
     """Return the times and their zone, if all values are gaps or ISO 8601 of one kind."""
-    with suppress(TypeError, ValueError):  # NumPy parses the usual spelling five times as fast.
-        if any(values) and all(map(_LOCAL_ISO.fullmatch, (v for v in values if v is not None))):
-            return np.array(values, "M8[us]"), None
+    with suppress(TypeError, ValueError):  # NumPy parses the usual spellings five times as fast.
+        texts = [value for value in values if value is not None]
+        for pattern, zone in ((_LOCAL_ISO, None), (_UTC_ISO, "UTC")):
+            if texts and all(map(pattern.fullmatch, texts)):
+                return np.array([v and v.removesuffix("Z") for v in values], "M8[us]"), zone
     ticks, zones = [], set()
     for level in map(as_level, values):
         if level is None or level in GAP_SPELLINGS:
@@ -130,6 +138,9 @@ def odd_time(values: Collection[Any]) -> Any:
 
 def refuse_measurements(name: Any, values: Collection[Any], n_rows: int) -> None:
     """Refuse the distinct values of a text column, if as levels they would lose their meaning."""
+    sample = (str(value).strip() for value in islice(values, 0, None, len(values) // _SAMPLE + 1))
+    if not any(_AMOUNT.fullmatch(text) or _ANY_DATE.fullmatch(text) for text in sample):
+        return
     texts = {str(level) for value in values if (level := as_level(value)) is not None}
     # Signs for a missing value, such as "?", count neither for nor against.
     marks = sorted(
