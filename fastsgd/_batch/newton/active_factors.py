@@ -14,7 +14,7 @@ from fastsgd._batch.newton.preconditioners.base import NULL_CURVATURE
 from fastsgd._batch.newton.proximal_kernels import combine_rows, drop_columns
 from fastsgd._jit.compilation import Array
 
-_LEAST_PIVOT = 1e-4  # Below it, a factor of a Gram matrix has lost half of its digits.
+_LEAST_PIVOT = 1e-6  # Below it, a factor of a Gram matrix has fewer than four digits left.
 _LEAST_RIDGE = 1e-6  # Woodbury's identity loses up to twice these digits.
 
 
@@ -79,18 +79,17 @@ class UpdatedCholesky:
         coupling = self._substitute(cross.T, forward=True)
         own.flat[:: len(own) + 1] += self._ridge[new]
         own -= coupling.T @ coupling
-        least = self._storage.diagonal()[: len(self.active)].min(initial=1.0)
-        if min(least**2, own.diagonal().max()) > _LEAST_PIVOT**2:
+        # Rounding leaves an error in proportion to the terms that cancel in a column's remainder.
+        sizes = 1 + np.linalg.norm(self._substitute(coupling, forward=False), axis=0)
+        own /= sizes * sizes[:, None]
+        if own.diagonal().max() > _LEAST_PIVOT**2:
             corner, order, rank, _ = lapack.dpstrf(own.T, _LEAST_PIVOT**2, overwrite_a=True)
-            corner, order = np.triu(corner[:rank, :rank]), order - 1
+            corner, order = np.triu(corner), order - 1
         else:
             coupling, residuals = self._projection(new)
-            # Rounding leaves a residual in proportion to the terms that cancel in it.
-            sizes = 1 + np.linalg.norm(self._substitute(coupling, forward=False), axis=0)
             corner, order = qr(residuals / sizes, mode="r", pivoting=True, check_finite=False)
             rank = np.count_nonzero(corner.diagonal() ** 2 > NULL_CURVATURE)
-            corner = corner[:rank, :rank] * np.sign(corner.diagonal()[:rank, None])
-            corner *= sizes[order[:rank]]
+        corner = corner[:rank, :rank] * sizes[order[:rank]]
         self._extend(new[order[:rank]], coupling[:, order[:rank]], corner)
         return new[order[rank:]]
 

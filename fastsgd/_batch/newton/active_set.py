@@ -41,10 +41,11 @@ class MetricProx:
         point, self._thresholds = self._point, thresholds
         least_slopes = thresholds * (1 + _TIE) + _ROUNDING * np.abs(gradient).max(initial=0.0)
         admitted, room, is_barred = np.empty(0, np.intp), len(point), is_free
-        slopes = self._slopes(start, gradient)
+        slopes, last = gradient + self._times(point - start), point.copy()
         for _ in range(_ROUNDS_PER_COORDINATE * len(point)):
             self._descend(slopes)
-            slopes = self._slopes(start, gradient)
+            # Slopes made afresh would have new rounding errors to chase, as large as the first.
+            slopes, last = slopes + self._times(point - last), point.copy()
             if len(admitted):
                 # Where few of the last newcomers stayed, more of them would be wasted work.
                 room = 2 * np.count_nonzero(point[admitted])
@@ -99,9 +100,8 @@ class MetricProx:
         directions[dependent] = np.eye(len(dependent))
         return directions
 
-    def _slopes(self, start: Array, gradient: Array) -> Array:
-        move = self._point - start
-        return gradient + self._metric.times(move) + self._ridge * move
+    def _times(self, move: Array) -> Array:
+        return self._metric.times(move) + self._ridge * move
 
     def _admit(self, candidates: Array, slopes: Array) -> Array:
         """Make some of the candidates active. Return those that have had their chance."""
