@@ -74,7 +74,7 @@ class UpdatedCholesky:
         self.active, self._storage = np.empty(0, np.intp), np.zeros((0, 0))
 
     def append(self, new: Array) -> Array:
-        """Add some coordinates, and return the others. If it adds none, all are dependent."""
+        """Add the coordinates that are clearly independent, and return the others."""
         cross, own = self._metric.blocks(new, self.active)
         coupling = self._substitute(cross.T, forward=True)
         own.flat[:: len(own) + 1] += self._ridge[new]
@@ -82,15 +82,27 @@ class UpdatedCholesky:
         # Rounding leaves an error in proportion to the terms that cancel in a column's remainder.
         sizes = 1 + np.linalg.norm(self._substitute(coupling, forward=False), axis=0)
         own /= sizes * sizes[:, None]
-        if own.diagonal().max() > _LEAST_PIVOT**2:
-            corner, order, rank, _ = lapack.dpstrf(own.T, _LEAST_PIVOT**2, overwrite_a=True)
-            corner, order = np.triu(corner), order - 1
-        else:
-            coupling, residuals = self._projection(new)
-            corner, order = qr(residuals / sizes, mode="r", pivoting=True, check_finite=False)
-            rank = np.count_nonzero(corner.diagonal() ** 2 > NULL_CURVATURE)
-        corner = corner[:rank, :rank] * sizes[order[:rank]]
-        self._extend(new[order[:rank]], coupling[:, order[:rank]], corner)
+        if not own.diagonal().max() > _LEAST_PIVOT**2:
+            return new
+        corner, order, rank, _ = lapack.dpstrf(own.T, _LEAST_PIVOT**2, overwrite_a=True)
+        kept, rest = order[:rank] - 1, order[rank:] - 1
+        self._extend(new[kept], coupling[:, kept], np.triu(corner[:rank, :rank]) * sizes[kept])
+        return new[rest]
+
+    def append_all(self, new: Array) -> Array:
+        """Add all that are independent, if need be by a new QR factorisation. Return the others."""
+        while len(new) and len(rest := self.append(new)) < len(new):
+            new = rest
+        if not len(new):
+            return new
+        corner, order = qr(
+            self.null_directions(new)[1], mode="r", pivoting=True, check_finite=False
+        )
+        rank = np.count_nonzero(corner.diagonal() ** 2 > NULL_CURVATURE)
+        if rank:
+            active, self.active = np.append(self.active, new[order[:rank]]), new[:0]
+            upper = np.linalg.qr(self._roots(active).T, mode="r")
+            self._extend(active, np.empty((0, len(active))), upper)
         return new[order[rank:]]
 
     def renumber(self, metric: Metric, places: Array) -> None:
@@ -114,25 +126,27 @@ class UpdatedCholesky:
         upper = self._storage[: len(self.active), : len(self.active)]
         return (moves @ upper.T) @ upper
 
-    def combinations(self, dependent: Array) -> Array:
-        """Return a column for each dependent coordinate: the active ones' shares in it."""
-        return self._substitute(self._projection(dependent)[0], forward=False)
+    def null_directions(self, new: Array) -> tuple[Array, Array]:
+        """Return, for each new coordinate, the unit move in which the active ones best offset it.
 
-    def _projection(self, new: Array) -> tuple[Array, Array]:
-        """Return R's columns for new coordinates, and what the active ones leave of their roots.
-
-        These are the corrected seminormal equations (Bjorck, 1987).
+        Also returns what remains of each in the root, by the corrected seminormal equations
+        (Bjorck, 1987). Both have a column for each move.
         """
-        both, size = np.append(self.active, new), len(self.active)
-        vectors = self._metric.root.vectors[both]
-        if (ridge := self._ridge[both]).any():
-            vectors = np.hstack([vectors, np.diag(np.sqrt(ridge))[:, ridge > 0]])
-        coupling, residuals = np.zeros((size, len(new))), vectors[size:].T
+        roots, size = self._roots(np.append(self.active, new)), len(self.active)
+        directions, remainders = np.zeros((len(self._ridge), len(new))), roots[size:].T
+        directions[new] = np.eye(len(new))
         for _ in range(2):
-            change = self._substitute(vectors[:size] @ residuals, forward=True)
-            residuals = residuals - vectors[:size].T @ self._substitute(change, forward=False)
-            coupling += change
-        return coupling, residuals
+            change = self.solve(roots[:size] @ remainders)
+            remainders = remainders - roots[:size].T @ change
+            directions[self.active] -= change
+        lengths = np.linalg.norm(directions, axis=0)
+        return directions / lengths, remainders / lengths
+
+    def _roots(self, coordinates: Array) -> Array:
+        ridge, vectors = self._ridge[coordinates], self._metric.root.vectors[coordinates]
+        return (
+            np.hstack([vectors, np.diag(np.sqrt(ridge))[:, ridge > 0]]) if ridge.any() else vectors
+        )
 
     def _substitute(self, values: Array, forward: bool) -> Array:
         """Solve with R' (forward) or with R, where it lies in its storage."""
@@ -176,6 +190,8 @@ class UpdatedWoodbury:
         self._update(new, 1.0)
         self.active = np.append(self.active, new)
         return new[:0]
+
+    append_all = append
 
     def drop(self, places: Array) -> None:
         self._update(self.active[places], -1.0)

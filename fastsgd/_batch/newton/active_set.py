@@ -7,11 +7,13 @@ Coordinate descent would crawl on collinear columns.
 import numpy as np
 
 from fastsgd._batch.newton.active_factors import Metric, UpdatedCholesky, UpdatedWoodbury
+from fastsgd._batch.newton.preconditioners.base import NULL_CURVATURE
 from fastsgd._jit.compilation import Array
 
 _FIRST_ADMISSION = 8
 _TIE = 1e-10  # A slope within this share of its threshold is taken to equal it.
 _ROUNDING = 16 * np.finfo(float).eps  # The error of a slope, as a share of the largest.
+_REFINED, _MOST_REFINEMENTS = 1e3, 3  # A solve is repeated if it misses by so many such errors.
 _ROUNDS_PER_COORDINATE = 10  # Only rounding could make the method go round in circles.
 
 
@@ -39,13 +41,12 @@ class MetricProx:
         if not np.array_equal(is_free, self._is_free):
             self._factor_support(is_free)
         point, self._thresholds = self._point, thresholds
-        least_slopes = thresholds * (1 + _TIE) + _ROUNDING * np.abs(gradient).max(initial=0.0)
+        rounding = _ROUNDING * np.abs(gradient).max(initial=0.0)
+        least_slopes = thresholds * (1 + _TIE) + rounding
         admitted, room, is_barred = np.empty(0, np.intp), len(point), is_free
-        slopes, last = gradient + self._times(point - start), point.copy()
+        slopes = gradient + self._times(point - start)
         for _ in range(_ROUNDS_PER_COORDINATE * len(point)):
-            self._descend(slopes)
-            # Slopes made afresh would have new rounding errors to chase, as large as the first.
-            slopes, last = slopes + self._times(point - last), point.copy()
+            self._settle(slopes, rounding)
             if len(admitted):
                 # Where few of the last newcomers stayed, more of them would be wasted work.
                 room = 2 * np.count_nonzero(point[admitted])
@@ -79,26 +80,18 @@ class MetricProx:
         kind = UpdatedWoodbury if UpdatedWoodbury.suits(metric, ridge) else UpdatedCholesky
         self._factor, self._is_free = kind(metric, ridge), is_free
         self._null_moves = np.zeros((len(point), 0))  # Orthonormal, and among the free weights.
-        if len(dependent := self._append_all(np.flatnonzero(is_free))):
-            directions = self._null_directions(dependent)
+        if len(dependent := self._factor.append_all(np.flatnonzero(is_free))):
+            directions = self._cholesky.null_directions(dependent)[0]
             self._null_moves = np.linalg.qr(directions)[0] * is_free[:, None]
-            point -= directions @ point[dependent]
-        point[self._append_all(np.flatnonzero(point * ~is_free))] = 0.0
+            point -= directions @ (point[dependent] / directions[dependent].diagonal())
+        point[self._factor.append_all(np.flatnonzero(point * ~is_free))] = 0.0
         self._signs = np.sign(point) * ~is_free
 
-    def _append_all(self, new: Array) -> Array:
-        """Return those that are dependent."""
-        while len(new) and len(rest := self._factor.append(new)) < len(new):
-            new = rest
-        return new
-
-    def _null_directions(self, dependent: Array) -> Array:
-        """Return, for each dependent weight, the move by which the active ones make up for it."""
+    @property
+    def _cholesky(self) -> UpdatedCholesky:
+        """The factor, once it has refused a coordinate. The other kind takes them all."""
         assert isinstance(self._factor, UpdatedCholesky)
-        directions = np.zeros((len(self._point), len(dependent)))
-        directions[self._factor.active] = -self._factor.combinations(dependent)
-        directions[dependent] = np.eye(len(dependent))
-        return directions
+        return self._factor
 
     def _times(self, move: Array) -> Array:
         return self._metric.times(move) + self._ridge * move
@@ -109,26 +102,40 @@ class MetricProx:
         size = len(self._factor.active)
         if len(self._factor.append(candidates)) < len(candidates):
             return self._factor.active[size:]
-        self._exchange(candidates)  # It leaves the slopes as they are.
+        self._exchange(candidates, slopes)
         return candidates
 
-    def _descend(self, slopes: Array) -> None:
-        """Move to the minimum among points of the present signs, dropping what reaches zero."""
-        factor, point = self._factor, self._point
-        residual = (slopes + self._thresholds * self._signs)[factor.active]
+    def _settle(self, slopes: Array, rounding: float) -> None:
+        """Descend, again if a nearly singular factor has left errors, and update the slopes.
+
+        Slopes made afresh would show the point's own rounding, which the next round would chase.
+        """
+        residual = (slopes + self._thresholds * self._signs)[self._factor.active]
+        for _ in range(_MOST_REFINEMENTS):
+            slopes += self._times(self._descend(residual))
+            residual = (slopes + self._thresholds * self._signs)[self._factor.active]
+            if not np.any(np.abs(residual) > _REFINED * rounding):
+                return
+
+    def _descend(self, residual: Array) -> Array:
+        """Go to the minimum for the present signs, dropping what reaches zero. Return the move."""
+        factor, point, move = self._factor, self._point, np.zeros(len(self._point))
         while len(active := factor.active):
             here, step = point[active], -factor.solve(residual)
             crossing = (here + step) * self._signs[active] < 0
             if not crossing.any():
                 point[active] += step
-                return
+                move[active] += step
+                break
             leaving = crossing & (here == 0)  # Newcomers that head the wrong way.
             if not leaving.any():
                 step, change = self._best_clipped(here, step, crossing, residual)
                 point[active] += step
+                move[active] += step
                 leaving, residual = crossing & (point[active] == 0), residual + change
             factor.drop(np.flatnonzero(leaving))
             residual = residual[~leaving]
+        return move
 
     def _best_clipped(
         self, here: Array, step: Array, crossing: Array, residual: Array
@@ -146,22 +153,34 @@ class MetricProx:
         best = np.argmin(np.sum(moves * (residual + changes / 2), axis=1))
         return moves[best], changes[best]
 
-    def _exchange(self, dependent: Array) -> None:
-        """Admit a weight whose column the active ones span, in place of the first to reach zero.
+    def _exchange(self, candidates: Array, slopes: Array) -> None:
+        """Admit a weight whose column the active ones all but span, for the first to reach zero.
 
-        Such a move changes the L1 term alone. Any other slope along it is rounding.
+        If they do span it, the move changes the L1 term alone. Any other slope is then rounding.
         """
-        point, active = self._point, self._factor.active
-        directions = self._null_directions(dependent) * self._signs[dependent]
-        directions /= np.linalg.norm(directions, axis=0)
-        savings = -(self._thresholds * self._signs) @ directions
-        if not savings.max() > _TIE * self._thresholds[active].max(initial=0.0):
+        factor, point, active = self._cholesky, self._point, self._factor.active
+        directions, remainders = factor.null_directions(candidates)
+        directions *= self._signs[candidates]
+        curvatures = np.sum(remainders**2, axis=0)
+        is_null, savings = (
+            curvatures <= NULL_CURVATURE,
+            -(self._thresholds * self._signs) @ directions,
+        )
+        tie = _TIE * self._thresholds[active].max(initial=0.0)
+        savings = np.where(is_null, savings - tie, savings - slopes @ directions)
+        best = int(np.argmax(savings))
+        if not savings[best] > 0:
             return
-        direction = directions[:, np.argmax(savings)]
-        shrinking = np.flatnonzero((self._signs * direction)[active] < 0)
-        reach = -point[active[shrinking]] / direction[active[shrinking]]
-        point += reach.min() * direction
-        leaving = shrinking[[np.argmin(reach)]]
+        direction = directions[:, best]
+        reach = np.where(
+            (self._signs * direction)[active] < 0, -(point / direction)[active], np.inf
+        )
+        if not is_null[best] and savings[best] / curvatures[best] < reach.min(initial=np.inf):
+            factor.append_all(candidates)  # The minimum comes first, so they need not exchange.
+            return
+        leaving = np.argmin(reach, keepdims=True)
+        point += reach[leaving] * direction
+        slopes += self._times(reach[leaving] * direction)
         point[active[leaving]] = 0.0
-        self._factor.drop(leaving)
-        point[self._factor.append(dependent[[np.argmax(savings)]])] = 0.0
+        factor.drop(leaving)
+        point[factor.append_all(candidates[[best]])] = 0.0
