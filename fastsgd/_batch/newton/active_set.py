@@ -172,9 +172,8 @@ class MetricProx:
         if not savings[best] > 0:
             return
         direction = directions[:, best]
-        reach = np.where(
-            (self._signs * direction)[active] < 0, -(point / direction)[active], np.inf
-        )
+        shrinking, reach = (self._signs * direction)[active] < 0, np.full(len(active), np.inf)
+        reach[shrinking] = -point[active[shrinking]] / direction[active[shrinking]]
         if not is_null[best] and savings[best] / curvatures[best] < reach.min(initial=np.inf):
             factor.append_all(candidates)  # The minimum comes first, so they need not exchange.
             return
