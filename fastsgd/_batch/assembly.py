@@ -1,23 +1,28 @@
 """Putting together the solver of each problem, from what all of them share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from fastsgd._batch.costs import Costs
 from fastsgd._batch.newton.loop import Newton
+from fastsgd._batch.newton.preconditioners.base import inverse_or_zero
 from fastsgd._batch.newton.preconditioners.building import Builder, Shared
 from fastsgd._batch.newton.proximal import ProximalSteps
 from fastsgd._batch.newton.smoothing import smoothing_for
 from fastsgd._batch.newton.steps import LinearSteps
 from fastsgd._batch.newton.warm_start import averaged_sgd
-from fastsgd._batch.options import AutomaticOptions, Verdict
-from fastsgd._batch.plan import Method, newton_cost, select, subsample_rows
-from fastsgd._batch.sdca.metric import ProximalMetric
+from fastsgd._batch.options import AutomaticOptions, Method, Verdict
+from fastsgd._batch.plan import Plan, select, subsample_rows
+from fastsgd._batch.sdca.group import Group, GroupMember
+from fastsgd._batch.sdca.group_kernel import LANES
+from fastsgd._batch.sdca.metric import ProximalMetric, unpenalised_columns
+from fastsgd._batch.sdca.multinomial import MultinomialSDCA
 from fastsgd._batch.sdca.solver import ProxSDCA
 from fastsgd._design.dataset import LARGEST, SMALLEST, Dataset
 from fastsgd._jit.compilation import Array
@@ -29,9 +34,35 @@ from fastsgd._objective.penalty import Problem
 from fastsgd._objective.requests import Snapshot
 from fastsgd._objective.tolerance import Tolerance
 
-ProblemSolver: TypeAlias = Newton | ProxSDCA
-
 _MOST_SUBSAMPLE_EPOCHS = 10
+_MOST_SDCA_EPOCHS = 500  # Half the default max_iter, so that Newton's method has room to take over.
+
+
+class SDCAThenNewton:
+    """SDCA, until it stalls or has used its passes. It has the attributes of the one that runs."""
+
+    def __init__(
+        self, sdca: Any, most_passes: float, most_epochs: float, newton: Callable[..., Task[Newton]]
+    ) -> None:
+        self._running, self._newton = sdca, newton
+        self._most_passes, self._epochs_left = most_passes, most_epochs
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._running, name)
+
+    def epoch(self) -> Task[None]:
+        yield from self._running.epoch()
+        if isinstance(self._running, Newton) or self.verdict is Verdict.CONVERGED:
+            return
+        self._epochs_left -= 1
+        is_spent = self.n_passes > self._most_passes or self._epochs_left <= 0
+        if is_spent or self.verdict is Verdict.STALLED:
+            start = self.model if self.objective < self.constant_loss else None
+            self._running = None  # Its duals would double the memory.
+            self._running = yield from self._newton(start)
+
+
+ProblemSolver: TypeAlias = Newton | SDCAThenNewton
 
 
 class Assembly:
@@ -46,15 +77,12 @@ class Assembly:
         problem: Problem,
         options: AutomaticOptions,
         outputs: Sequence[int] | None = None,
+        plan: Plan | None = None,
         is_subsample: bool = False,
     ) -> None:
         self.outputs = range(dataset.n_outputs) if outputs is None else outputs
-        self.dataset, self._problem, self._options, self._is_subsample = (
-            dataset,
-            problem,
-            options,
-            is_subsample,
-        )
+        self.dataset, self._problem, self._options = dataset, problem, options
+        self._is_subsample = is_subsample
         self.objective = Objective(dataset, problem.penalty.over(dataset, problem.fit_intercept))
         shape = dataset.n_rows, dataset.width, dataset.row_entries, len(self.outputs)
         self.costs = Costs(problem, *shape, dataset.sparse, dataset.in_memory)
@@ -65,33 +93,61 @@ class Assembly:
             else Baseline(dataset, problem, self.outputs[k])
             for k in range(self.n_problems)
         ]
-        self.plan = select(self.costs, self._scales)
+        self.plan = plan or select(self.costs, self._scales)
         self.shared = Shared()
         self._metrics: dict[int, ProximalMetric] = {}
+        self._groups: WeakValueDictionary[int, Group] = WeakValueDictionary()  # Members hold them.
         self.builders = [
             Builder(self.objective, self.costs, options.seed, self.shared)
             for _ in range(self.costs.n_hessians)
         ]
         self.builders *= self.n_problems // self.costs.n_hessians
         self._constant_moments: Moments | None = None
+        self._are_moments_asked_for = False
 
-    def solver(self, k: int, start: Array | None) -> Task[ProblemSolver]:
-        """Return the solver of problem k, ready for its first epoch."""
+    def solver(
+        self, k: int, start: Array | None, duals: Array | None = None
+    ) -> Task[ProblemSolver]:
+        """Return the solver of problem k, ready for its first epoch.
+
+        ``duals`` are those that the solver of a like problem on the same rows ended with.
+        """
         has_fixed_intercept = (
             start is not None and not self._problem.fit_intercept and start[:, -1].any()
         )
-        if self.plan.method is Method.SDCA and not has_fixed_intercept and self._suits_sdca:
-            most_passes = newton_cost(self.costs) / self.costs.sdca_pass * 2
-            tolerance = yield from self._tolerance(k, None)
-            return ProxSDCA(
-                self.objective,
-                self._datafit(k),
-                self._metric,
-                tolerance,
-                self._options.seed,
-                most_passes,
-            )
-        return (yield from self.newton(k, start))
+        if self.plan.method is not Method.SDCA or has_fixed_intercept:
+            return (yield from self.newton(k, start))
+        tolerance, seed = (yield from self._tolerance(k, None)), self._options.seed
+        sdca: MultinomialSDCA | ProxSDCA | GroupMember
+        if self.costs.n_coupled > 1:
+            sdca = MultinomialSDCA(self.objective, tolerance, seed)
+            sdca.start(start)
+        elif not self._metric(0).is_finite:  # Newton's method can handle that, or explain it.
+            return (yield from self.newton(k, start))
+        elif self.costs.suits_groups and not self._metric(0).has_columns_in_head:
+            sdca = GroupMember(self._group(k), k % LANES, tolerance)
+            if start is None and duals is None:
+                sdca.start_cold(self.dataset.table.targets(self.outputs[k], slice(None)))
+            else:
+                sdca.start_from((yield from self._sdca(k, tolerance, start, duals)))
+        else:
+            sdca = yield from self._sdca(k, tolerance, start, duals)
+        # Under L1 Newton's method is so slow that only its cost is a reason to give way.
+        most_epochs = math.inf if self._problem.penalty.has_l1 else _MOST_SDCA_EPOCHS
+        return SDCAThenNewton(sdca, self.plan.most_passes, most_epochs, partial(self.newton, k))
+
+    def _sdca(
+        self, k: int, tolerance: Tolerance, start: Array | None, duals: Array | None
+    ) -> Task[ProxSDCA]:
+        given = self.objective, self._datafit(k), self._metric, tolerance, self._options.seed
+        yield from (solver := ProxSDCA(*given)).start(start, duals)
+        return solver
+
+    def _group(self, k: int) -> Group:
+        seeds = self._options.seed, self.outputs[k - k % LANES]
+        if (group := self._groups.get(k // LANES)) is None:
+            group = Group(self.objective, self._problem.loss, self._metric(0), seeds)
+        return self._groups.setdefault(k // LANES, group)
 
     def newton(self, k: int, start: Array | None) -> Task[Newton]:
         is_warm, datafit, baseline = start is not None, self._datafit(k), self.baselines[k]
@@ -134,9 +190,13 @@ class Assembly:
         return point, (yield from self._tolerance(k, point.objective))
 
     def _scales(self) -> tuple[Array, float]:
-        """Return each column's mean square over its L2 penalty, and the loss's natural width."""
-        sizes, l2 = self.dataset.column_sizes[:-1], self.objective.penalty.l2[:-1]
-        return np.where(sizes > 0, sizes / l2, 0.0), self.baselines[0].natural_width
+        """Return each column's mean square over its L2 penalty, and the loss's natural width.
+
+        A column without any penalty counts as infinite, and one with L1 alone as zero.
+        """
+        sizes = self.dataset.column_sizes * inverse_or_zero(self.objective.penalty.l2)
+        sizes[unpenalised_columns(self.objective)] = np.inf
+        return sizes[:-1], self.baselines[0].natural_width
 
     def _datafit(self, k: int) -> Datafit:
         kind = Multinomial if self.costs.n_coupled > 1 else Envelope
@@ -165,7 +225,8 @@ class Assembly:
         if self.dataset.in_memory and not (loss.constant_hessian or subsample_rows(self.costs)):
             margins = yield from self.objective.margins(model)
         snapshot = Snapshot(datafit, model, margins)
-        if not loss.constant_hessian or k == 0:
+        if not (loss.constant_hessian and self._are_moments_asked_for):
+            self._are_moments_asked_for = True
             point = yield from self.objective.at(snapshot)
             self._constant_moments = point.moments if loss.constant_hessian else None
             return point
@@ -196,11 +257,6 @@ class Assembly:
         return self._metrics[level]
 
     @cached_property
-    def _suits_sdca(self) -> bool:
-        """False if X holds values that only Newton's method can handle, or explain."""
-        return math.isfinite(self._metric(0).facts.sum())
-
-    @cached_property
     def _subsample(self) -> "Assembly | None":
         size = subsample_rows(self.costs) if self._options.batch_size == "auto" else 0
         if not size or self._is_subsample:
@@ -214,7 +270,7 @@ class Assembly:
         options = self._options._replace(tol=subset.width / size / 4)
         if not subset.targets.weight:
             return None
-        subsample = Assembly(subset, self._problem, options, self.outputs, True)
+        subsample = Assembly(subset, self._problem, options, self.outputs, is_subsample=True)
         for builder in subsample.builders:  # What it builds will serve the whole table.
             builder.budget = self.costs.first_budget
         return subsample

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fastsgd._batch import tuning
+from fastsgd._batch.sdca.group_kernel import LANES
 from fastsgd._objective.penalty import Problem
 
 
@@ -37,6 +38,24 @@ class Costs:
         )
         return simple and self.in_memory
 
+    @property
+    def suits_groups(self) -> bool:
+        """Whether SDCA can give each output a lane of its vector instructions."""
+        loss, is_many = self.problem.loss, self.n_outputs >= tuning.LEAST_GROUP
+        is_binary = loss.targets == "sign" and self.n_coupled == 1
+        return self.sparse and is_many and is_binary and not self.problem.penalty.has_l1
+
+    @property
+    def group_share(self) -> float:
+        """What an output's sweep costs in a group, as a share of one on its own."""
+        return tuning.GROUP_VISIT / min(self.n_outputs, LANES) if self.suits_groups else 1.0
+
+    def fits_in_one_wave(self, n_problems: int) -> bool:
+        """A stream is read for all at once. On dense rows, least squares keeps nothing of a row."""
+        values = tuning.VALUES_PER_ROW * self.n_rows + tuning.VALUES_PER_COLUMN * self.width
+        shares_hessian = self.problem.loss.constant_hessian and not self.sparse
+        return not self.in_memory or shares_hessian or n_problems * values <= tuning.WAVE_VALUES
+
     @cached_property
     def read(self) -> float:
         """One pass for one output."""
@@ -45,12 +64,22 @@ class Costs:
 
     @property
     def sdca_pass(self) -> float:
-        """One sweep for one output, in random order, with its share of the checks."""
-        return self.read + self.n_rows * tuning.DUAL_STEP + tuning.ROUND
+        """One sweep for one problem, in random order, with its share of the checks."""
+        if self.n_coupled > 1:
+            per_class = self.row_entries * tuning.CLASS_ENTRY + tuning.CLASS_STEP
+            return self.read + self.n_rows * (self.n_coupled * per_class + 4 * tuning.DUAL_STEP)
+        alone = self.read + self.n_rows * tuning.DUAL_STEP + tuning.ROUND / 4
+        return alone * self.group_share
 
     @cached_property
     def one_pass(self) -> float:
         total = self.read * (1 + tuning.FURTHER_OUTPUT * (self.n_outputs - 1))
+        total += (
+            self.n_rows
+            * tuning.ROW
+            * (self.n_outputs - 1)
+            * (not self.problem.loss.constant_hessian)
+        )
         total += self.n_rows * self.row_entries * tuning.STREAMED_ENTRY * (not self.in_memory)
         total += self.n_outputs * (tuning.ROUND + self.width * tuning.VECTOR_ENTRY)
         return total / self.n_hessians

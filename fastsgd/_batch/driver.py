@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from fastsgd._batch.assembly import Assembly
-from fastsgd._batch.handover import handover
+from fastsgd._batch.assembly import Assembly, ProblemSolver
+from fastsgd._batch.handover import Outcome, handover
 from fastsgd._batch.options import AutomaticOptions, Verdict
-from fastsgd._batch.sdca.solver import ProxSDCA
+from fastsgd._batch.plan import Plan
+from fastsgd._batch.sdca.group_kernel import LANES
 from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
-from fastsgd._objective.passes import Task, run
+from fastsgd._objective.passes import run
 from fastsgd._objective.penalty import Problem
 from fastsgd._sgd.plateau import Plateau
 
@@ -35,73 +36,69 @@ class AutomaticSolver:
         problems: Sequence[Problem],
         options: AutomaticOptions,
         start: Array | None,
+        plan: Plan | None = None,
     ) -> None:
-        self._dataset, self._options = dataset, options
+        self._dataset, self._options, self._start = dataset, options, start
         outputs_of = defaultdict(list)
         for output, problem in enumerate(problems):
             outputs_of[problem].append(output)
         assemblies = [
-            Assembly(dataset, problem, options, own) for problem, own in outputs_of.items()
+            Assembly(dataset, problem, options, own, plan) for problem, own in outputs_of.items()
         ]
         self._places = sorted(
             ((assembly, k) for assembly in assemblies for k in range(assembly.n_problems)),
             key=lambda place: place[0].outputs[place[1]],
         )
-        count = len(self._places)
-        starts = [None] * count if start is None else np.split(dataset.to_solver(start), count)
-        self._solvers = run(
-            dataset.source,
-            (
-                assembly.solver(k, own)
-                for (assembly, k), own in zip(self._places, starts, strict=True)
-            ),
-        )
+        self._max_epochs, self._wave_size = 0, len(self._places)
+        self._weights = np.zeros((dataset.n_outputs, dataset.n_features + 1))
+        self._solvers: dict[int, ProblemSolver] = {}
+        self._outcomes: dict[int, Outcome] = {}
+        self._objectives_to_report: list[float] = []
         self._plateau, self._has_plateaued = Plateau(), False
         self.n_rows, self.finished = dataset.n_rows, False
 
     @property
     def name(self) -> str:
-        return ", ".join(dict.fromkeys(str(solver.method) for solver in self._solvers))
-
-    @property
-    def rate(self) -> float:
-        return self._solvers[0].rate
-
-    @property
-    def objective(self) -> float:
-        return sum(solver.objective for solver in self._solvers)
+        return ", ".join(dict.fromkeys(str(outcome.method) for outcome in self._all_outcomes()))
 
     @property
     def model(self) -> Array:
-        return self._dataset.to_caller([solver.model for solver in self._solvers])
+        """A row for each output, in the caller's columns. Later epochs overwrite it."""
+        for number, solver in self._solvers.items():
+            self._dataset.write_for_caller(solver.model, self._weights[self._rows_of(number)])
+        return self._weights
 
     @property
     def converged(self) -> bool:
-        return self._has_plateaued or all(
-            solver.verdict is Verdict.CONVERGED for solver in self._solvers
-        )
+        verdicts = {outcome.verdict for outcome in self._all_outcomes()}
+        return self._has_plateaued or verdicts == {Verdict.CONVERGED}
 
     @property
     def shortfall(self) -> str:
-        return (
-            _STALLED
-            if any(solver.verdict is Verdict.STALLED for solver in self._solvers)
-            else _OUT_OF_EPOCHS
-        )
+        verdicts = {outcome.verdict for outcome in self._all_outcomes()}
+        return _STALLED if Verdict.STALLED in verdicts else _OUT_OF_EPOCHS
+
+    def allow_waves(self, max_epochs: int) -> None:
+        """Let problems that would take too much memory together be solved a few at a time.
+
+        The first epoch then does all the work, so nobody can look at the models in between. Each
+        epoch still reports the sum of the objectives that the problems had after as many of theirs.
+        """
+        self._max_epochs = max_epochs
+        if not self._places[0][0].costs.fits_in_one_wave(len(self._places)):
+            self._wave_size = LANES * self._dataset.table.n_threads  # More share a pass no better.
 
     def run_epoch(self) -> None:
-        running = [k for k, solver in enumerate(self._solvers) if solver.verdict is Verdict.GO_ON]
-        run(self._dataset.source, map(self._epoch, running))
-
-    def _epoch(self, k: int) -> Task[None]:
-        yield from self._solvers[k].epoch()
-        solver, (assembly, place) = self._solvers[k], self._places[k]
-        if isinstance(solver, ProxSDCA) and solver.verdict is Verdict.STALLED:
-            # It has spent what Newton's method should cost, so this at most doubles the time.
-            start = (
-                solver.model if solver.objective < assembly.baselines[place].typical_loss else None
-            )
-            self._solvers[k] = yield from assembly.newton(place, start)
+        is_first = not (self._solvers or self._outcomes)
+        if is_first and self._wave_size < len(self._places):
+            self._objectives_to_report = self._solve_in_waves()
+        elif is_first:
+            self._begin(range(len(self._places)))
+        if self._objectives_to_report:
+            self.objective = self._objectives_to_report.pop(0)
+        else:
+            self._advance()
+            self.objective = sum(o.objective for o in (self._outcomes | self._solvers).values())
 
     def review(self, validation_score: float | None) -> None:
         tol, patience = self._options.tol, self._options.patience
@@ -109,9 +106,76 @@ class AutomaticSolver:
             return
         if validation_score is not None:
             self._has_plateaued = self._plateau.reached(-validation_score, tol, patience)
-        self.finished = self._has_plateaued or all(
-            solver.verdict is not Verdict.GO_ON for solver in self._solvers
-        )
+        self.finished = self._has_plateaued or not (self._solvers or self._objectives_to_report)
 
     def conclude(self) -> dict[str, Any]:
-        return handover([assembly for assembly, _ in self._places], self._solvers)
+        for number in list(self._solvers):
+            self._retire(number)
+        return handover(self._places[0][0], self._all_outcomes())
+
+    def _all_outcomes(self) -> list[Any]:
+        both = self._outcomes | self._solvers
+        return [both[number] for number in sorted(both)]
+
+    def _rows_of(self, number: int) -> slice:
+        size = len(self._weights) // len(self._places)
+        return slice(number * size, (number + 1) * size)
+
+    def _begin(self, numbers: range) -> None:
+        tasks, start = [], None
+        for number in numbers:
+            if self._start is not None:
+                start = self._dataset.to_solver(self._start[self._rows_of(number)])
+            assembly, k = self._places[number]
+            tasks.append(assembly.solver(k, start))
+        self._solvers = dict(zip(numbers, run(self._dataset.source, tasks), strict=True))
+
+    def _advance(self) -> None:
+        run(self._dataset.source, [solver.epoch() for solver in self._solvers.values()])
+        if 0 in self._solvers:
+            self.rate = self._solvers[0].rate
+        for number in [k for k, own in self._solvers.items() if own.verdict is not Verdict.GO_ON]:
+            self._retire(number)
+
+    def _retire(self, number: int) -> None:
+        """Keep a solver's results, and free what it holds of the rows."""
+        solver, penalty = self._solvers.pop(number), self._places[number][0].objective.penalty
+        model, has_moments = solver.model, number < self._wave_size
+        self._outcomes[number] = Outcome.of(solver, penalty.value(model), has_moments)
+        self._dataset.write_for_caller(model, self._weights[self._rows_of(number)])
+
+    def _solve_in_waves(self) -> list[float]:
+        """Solve all problems. Return the sum of their objectives after each epoch."""
+        histories = []
+        for first in range(0, len(self._places), self._wave_size):
+            wave, history = range(first, min(first + self._wave_size, len(self._places))), []
+            self._begin(wave)
+            while self._solvers and len(history) < self._max_epochs:
+                self._advance()
+                history.append(
+                    sum((self._solvers.get(k) or self._outcomes[k]).objective for k in wave)
+                )
+            for number in list(self._solvers):
+                self._retire(number)
+            histories.append(history)
+        n_epochs = max(map(len, histories))
+        return sum(np.pad(own, (0, n_epochs - len(own)), "edge") for own in histories).tolist()
+
+
+def solve(
+    dataset: Dataset,
+    problems: Sequence[Problem],
+    options: AutomaticOptions,
+    start: Array | None = None,
+    plan: Plan | None = None,
+    max_epochs: int = 1000,
+) -> AutomaticSolver:
+    """Run a solver to its end. ``plan`` takes the place of the choice by costs."""
+    solver = AutomaticSolver(dataset, problems, options, start, plan)
+    solver.allow_waves(max_epochs)
+    for _ in range(max_epochs):
+        solver.run_epoch()
+        solver.review(None)
+        if solver.finished:
+            break
+    return solver

@@ -1,32 +1,45 @@
 """What a fit leaves for `partial_fit`, as plain data. Its keys are part of the pickle format."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fastsgd._batch import tuning
 from fastsgd._batch.assembly import Assembly, ProblemSolver
+from fastsgd._batch.options import Verdict
 from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.objective import Moments
 
 
-def handover(assemblies: Sequence[Assembly], solvers: Sequence[ProblemSolver]) -> dict[str, Any]:
+class Outcome(NamedTuple):
+    """What is kept of a problem's solver, besides its model."""
+
+    method: str
+    verdict: Verdict
+    objective: float
+    loss: float
+    squared_slope: float
+    curvature: Array
+    moments: Moments | None
+
+    @classmethod
+    def of(cls, solver: ProblemSolver, penalty: float, has_moments: bool) -> Self:
+        totals = solver.objective, abs(solver.objective - penalty), solver.squared_slope
+        moments = solver.moments if has_moments else None
+        return cls(solver.method, solver.verdict, *totals, solver.curvature, moments)
+
+
+def handover(assembly: Assembly, outcomes: Sequence[Outcome]) -> dict[str, Any]:
     """Return each output's totals, and one description of the columns for all of them."""
-    assembly = assemblies[0]
     dataset, penalty = assembly.dataset, assembly.objective.penalty
     n_coupled, fit_intercept = assembly.costs.n_coupled, bool(penalty.free[-1])
-    losses = [
-        abs(solver.objective - own.objective.penalty.value(solver.model))
-        for own, solver in zip(assemblies, solvers, strict=True)
-    ]
-    measured = [solver.moments for solver in solvers if solver.moments is not None]
+    measured = [outcome.moments for outcome in outcomes if outcome.moments is not None]
     if measured:
-        scaled = np.concatenate(
-            [np.stack([m.first / m.total, m.second / m.total], axis=1) for m in measured]
-        )
-        first, second = scaled.mean(axis=0)
+        scale = 1 / (len(measured) * n_coupled)
+        first = scale * sum((m.first / m.total).sum(axis=0) for m in measured)
+        second = scale * sum((m.second / m.total).sum(axis=0) for m in measured)
     else:
         first, second = dataset.column_means(), dataset.column_sizes
     moments = Moments(first[None], second[None])
@@ -36,9 +49,9 @@ def handover(assemblies: Sequence[Assembly], solvers: Sequence[ProblemSolver]) -
         "row_entries": dataset.row_entries,
         "weight": dataset.targets.weight,
         "columns": dataset.columns,
-        "loss": np.repeat(losses, n_coupled),
-        "squared_slope": np.repeat([solver.squared_slope for solver in solvers], n_coupled),
-        "curvature": np.hstack([solver.curvature for solver in solvers]),
+        "loss": np.repeat([outcome.loss for outcome in outcomes], n_coupled),
+        "squared_slope": np.repeat([outcome.squared_slope for outcome in outcomes], n_coupled),
+        "curvature": np.hstack([outcome.curvature for outcome in outcomes]),
         "mean": dataset.centre + moments.means(fit_intercept)[:, :-1],
         "variance": moments.variances(fit_intercept)[:, :-1],
     }

@@ -1,7 +1,17 @@
 """What a batch method is told, and what it says after an epoch."""
 
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 from typing import NamedTuple
+
+
+class Method(StrEnum):
+    """The values of ``solver_``."""
+
+    NEWTON = "newton"
+    SVRG = "svrg"
+    NEWTON_CG = "newton-cg"
+    PROXIMAL_NEWTON = "proximal newton"
+    SDCA = "sdca"
 
 
 class Verdict(Enum):

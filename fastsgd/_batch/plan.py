@@ -1,24 +1,16 @@
 """The choice of method and of preconditioner: pure functions of estimated costs."""
 
+import math
 from collections.abc import Callable
-from enum import Enum, StrEnum, auto
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
 
 from fastsgd._batch import tuning
 from fastsgd._batch.costs import Costs
+from fastsgd._batch.options import Method
 from fastsgd._jit.compilation import Array
-
-
-class Method(StrEnum):
-    """The values of ``solver_``."""
-
-    NEWTON = "newton"
-    SVRG = "svrg"
-    NEWTON_CG = "newton-cg"
-    PROXIMAL_NEWTON = "proximal newton"
-    SDCA = "sdca"
 
 
 class Kind(Enum):
@@ -29,7 +21,8 @@ class Kind(Enum):
 
 class Plan(NamedTuple):
     method: Method
-    dominant: Array = np.empty(0, int)  # the columns that SDCA whitens
+    dominant: Array = np.empty(0, int)  # the penalised columns that SDCA whitens
+    most_passes: float = math.inf  # of SDCA, before Newton's method takes over
 
 
 def select(costs: Costs, scales: Callable[[], tuple[Array, float]]) -> Plan:
@@ -38,11 +31,14 @@ def select(costs: Costs, scales: Callable[[], tuple[Array, float]]) -> Plan:
     ``scales`` gives each column's mean square over its L2 penalty, and the natural width of
     the loss. It is called only if that matters.
     """
-    affordable_passes = (newton_cost(costs) - tuning.SDCA_ROUNDS * tuning.ROUND) / costs.sdca_pass
+    least_saving = tuning.LEAST_SAVING * min(
+        1, tuning.FEW_PROBLEMS * costs.n_coupled / costs.n_outputs
+    )
+    affordable_passes = (newton_cost(costs) - least_saving) / costs.sdca_pass
     if _allows_sdca(costs) and affordable_passes > tuning.SDCA_PASSES:
         passes, dominant = _sdca_passes(costs, *scales())
         if passes < affordable_passes:
-            return Plan(Method.SDCA, dominant)
+            return Plan(Method.SDCA, dominant, 2 * newton_cost(costs) / costs.sdca_pass)
     if not costs.problem.penalty.is_smooth:
         return Plan(Method.PROXIMAL_NEWTON)
     if preconditioner_for(costs, costs.first_budget)[0] is not Kind.CHOLESKY:
@@ -57,27 +53,28 @@ def _allows_sdca(costs: Costs) -> bool:
     loss, penalty = costs.problem.loss, costs.problem.penalty
     is_built_in = bool(loss.ramps) or not loss.is_piecewise
     suits_penalty = costs.sparse and loss.is_piecewise if penalty.has_l1 else penalty.has_l2
-    return (
-        costs.in_memory
-        and costs.n_coupled == 1
-        and is_built_in
-        and suits_penalty
-        and not penalty.has_signs
-    )
+    return costs.in_memory and is_built_in and suits_penalty and not penalty.has_signs
 
 
 def _sdca_passes(costs: Costs, sizes: Array, natural_width: float) -> tuple[float, Array]:
     """Return the cost of SDCA in passes, with the best number of large columns whitened."""
-    penalty = costs.problem.penalty
-    if penalty.has_l1:
+    n_unpenalised = np.count_nonzero(sizes == np.inf)
+    room = (tuning.MOST_DOMINANT_COLUMNS if costs.n_coupled == 1 else 0) - n_unpenalised
+    if room < 0:
+        return math.inf, np.empty(0, int)
+    if costs.problem.penalty.has_l1:
         return tuning.SDCA_LASSO_PASSES, np.empty(0, int)
-    count = min(tuning.MOST_DOMINANT_COLUMNS, len(sizes) - 1)
+    sizes, count = np.where(sizes == np.inf, 0.0, sizes), min(room, len(sizes) - 1)
     order = np.argpartition(-sizes, count)
     largest = order[:count][np.argsort(-sizes[order[:count]])]
     # The squared length of a row without none, one, two... of the largest columns.
     lengths = sizes[order[count:]].sum() + np.append(np.cumsum(sizes[largest][::-1])[::-1], 0.0)
     unit = natural_width * costs.n_rows
-    slowdowns = 1 + np.arange(count + 1) * tuning.SPARSE_ENTRY * costs.n_rows / costs.read
+    slowdowns = (
+        1 + (n_unpenalised + np.arange(count + 1)) * tuning.SPARSE_ENTRY * costs.n_rows / costs.read
+    )
+    if costs.suits_groups:  # A group has no head but the intercept.
+        slowdowns[0 if n_unpenalised else 1 :] /= costs.group_share
     # Whitening is chosen for the worst case, since the implicit ridge fails on repeated rows.
     best = int(np.argmin(_passes_at(lengths / unit) * slowdowns))
     condition = lengths[best] / (unit + _implicit_ridge(costs, sizes))

@@ -10,6 +10,8 @@ SPARSE_ENTRY = 3.0
 STREAMED_ENTRY = 10.0  # fetched, checked and copied, on top of that
 ROW = 10.0  # its loss, and the work around it
 DUAL_STEP = 40.0  # what a row costs on top of that when it is drawn at random and changes the model
+GROUP_VISIT = 2.0  # Sixteen outputs in SDCA's lanes cost as much as so many on their own.
+CLASS_ENTRY, CLASS_STEP = 0.4, 12.0  # what each class adds to a multinomial dual step
 MULTIPLY_ADD = 0.045  # in a large matrix product
 COPIED_ENTRY = 1.5  # of a row that is copied out for such a product, or of a scattered sum
 MATRIX_ENTRY = 5.0  # of a Hessian that is allocated, scaled and packed
@@ -31,6 +33,9 @@ GROWTH = 4  # of a budget or a sample that has failed; the failures then cost a 
 
 MOST_FACTORED = 8192  # coordinates in one dense factor, which takes half a gigabyte to build
 MOST_PARTIAL_ENTRIES = 1 << 25  # in the partial factors of all outputs
+VALUES_PER_ROW, VALUES_PER_COLUMN = 5, 10  # that the solver of one problem holds
+WAVE_VALUES = 1 << 24  # that all solvers may hold together: 128 MB
+LEAST_GROUP = 4  # Fewer outputs leave too many of SDCA's lanes idle.
 HANDED_OVER_COLUMNS = 300  # `partial_fit` can use a Gram matrix up to this width.
 
 SAMPLE_ROWS_PER_COLUMN = 6  # A step then cuts the excess sixfold (Marchenko and Pastur, 1967).
@@ -43,7 +48,8 @@ ALIKE_COLUMNS = 0.9  # The rest live in a few rows, so no two steps or folds agr
 # SDCA takes this many passes, plus so many times its condition, mean(|x|^2) * curvature / (l2 * n).
 SDCA_PASSES, SDCA_PASSES_PER_CONDITION = 10, 2
 SDCA_LASSO_PASSES = 300  # under L1, where it solves a series of proximal problems
-SDCA_ROUNDS = 150  # of Python in a fit, besides one a pass: its set-up, and the short last sweeps
+# Newton's steps are exact and need no seed, so SDCA must save so much on each of a few problems.
+LEAST_SAVING, FEW_PROBLEMS = 2e7, 8
 MOST_DOMINANT_COLUMNS = 32  # that SDCA whitens; each is as costly as one more non-zero in every row
 
 

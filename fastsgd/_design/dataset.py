@@ -7,7 +7,6 @@ with them cancel, and the empty columns of a wide sparse matrix are set aside.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -192,12 +191,16 @@ class Dataset:
         coef, intercept = model[:, :-1], model[:, -1]
         return np.column_stack([self.kept(coef), intercept + coef @ self._whole_centre])
 
+    def write_for_caller(self, model: Array, out: Array) -> None:
+        """Write a model in the caller's units to ``out``, whose empty columns must be zero."""
+        for own, row in zip(model, out, strict=True):
+            row[slice(-1) if self.columns is None else self.columns] = own[:-1]
+            row[-1] = own[-1] - own[:-1] @ self.centre
+
     def to_caller(self, parts: list[Array]) -> Array:
         """Join the models of all problems, in the caller's units."""
         result = np.zeros((self.n_outputs, self.n_features + 1))
-        for row, model in zip(result, chain(*parts), strict=True):
-            row[slice(-1) if self.columns is None else self.columns] = model[:-1]
-            row[-1] = model[-1] - model[:-1] @ self.centre
+        self.write_for_caller(np.concatenate(parts), result)
         return result
 
     def refuse_non_finite(self) -> None:

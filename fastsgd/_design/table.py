@@ -9,16 +9,27 @@ from typing import Any
 import numpy as np
 
 from fastsgd._design.design import Design, RowSet
+from fastsgd._design.label_matrix import LabelMatrix
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.matrices import work_per_row
 from fastsgd._jit.threads import map_in_threads, rows_per_call, useful_threads, waves
 
 
-def targets_of(y: Array, output: int) -> Array:
-    """Return one output's targets, from a vector, a column for each, or class numbers."""
+def targets_of(y: Any, output: int, rows: RowSet = slice(None)) -> Array:
+    """Return one output's targets, from a vector, a column for each, class numbers or labels."""
+    if isinstance(y, LabelMatrix):
+        having = y.rows_with(output)
+        if not isinstance(rows, slice):
+            return np.where(
+                np.searchsorted(having, rows) < np.searchsorted(having, rows + 1), 1.0, -1.0
+            )
+        start, stop, _ = rows.indices(len(y))
+        signs = np.full(stop - start, -1.0)
+        signs[having[slice(*np.searchsorted(having, [start, stop]))] - start] = 1.0
+        return signs
     if y.dtype.kind == "i":
-        return 2.0 * (y == output) - 1.0
-    return y if y.ndim == 1 else np.ascontiguousarray(y[:, output])
+        return np.where(y[rows] == output, 1.0, -1.0)
+    return y[rows] if y.ndim == 1 else np.ascontiguousarray(y[rows, output])
 
 
 @dataclass(frozen=True)
@@ -32,7 +43,7 @@ class Table:
     n_threads: int
 
     def targets(self, output: int, rows: RowSet) -> Array:
-        return targets_of(self.y[rows], output)
+        return targets_of(self.y, output, rows)
 
     def weights_of(self, rows: RowSet) -> Array:
         """Return the weights of some rows, or an empty array if all are one."""
@@ -45,6 +56,18 @@ class Table:
         return np.full(
             rows.stop - rows.start if isinstance(rows, slice) else len(rows), weight_scale
         )
+
+    def lengths(self, rows: Array, metric: Array) -> Array:
+        """Return ``X[rows] ** 2 @ metric``."""
+        parts = self.total(lambda slices: [self.design.lengths(s, metric) for s in slices], rows)
+        return np.concatenate(parts)
+
+    def weighted_sum(self, rows: Array, factors: Array) -> Array:
+        """Return ``factors @ X[rows]``, with the same bits on any number of threads."""
+        sums, step = self.design.column_sums(1, 1), rows_per_call(0, self.design.row_entries)
+        for start in range(0, len(rows), step):
+            sums.add(rows[start : start + step], factors[None, start : start + step])
+        return sums.total()[0]
 
     def on_one_thread(self) -> "Table":
         return replace(self, n_threads=1)

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.linalg import norm
 
 from fastsgd._design.blocks import Block
+from fastsgd._design.label_matrix import LabelMatrix
 from fastsgd._jit.compilation import Array
 
 _SAMPLE_ROWS = 1024  # They place a median to within a twentieth of the spread.
@@ -36,8 +37,12 @@ class TargetSummary:
             y, weights = y[weights > 0], weights[weights > 0]
         weight = float(len(y) if weights is None else weights.sum())
         if not weight:
-            return cls(0.0, np.zeros(n_outputs), np.zeros(n_outputs), y, np.empty(0))
-        if y.dtype.kind == "i":
+            return cls(0.0, np.zeros(n_outputs), np.zeros(n_outputs), np.empty(0), np.empty(0))
+        if isinstance(y, LabelMatrix):
+            counts = y.T @ (np.ones(len(y)) if weights is None else weights)
+            mean, largest = np.minimum(2 * counts / weight - 1, 1.0), np.ones(n_outputs)
+            y = np.zeros(len(y))  # A classifier's baseline needs only the mean, and no sample.
+        elif y.dtype.kind == "i":
             mean, largest = 2 * np.bincount(y, weights, n_outputs) / weight - 1, np.ones(n_outputs)
         else:
             low, high = np.atleast_1d(y.min(axis=0), y.max(axis=0))
@@ -50,11 +55,13 @@ class TargetSummary:
         return cls(weight, mean, largest, *_thinned(y, weights), norm(weights), are_counts)
 
     def __add__(self, other: Self) -> "TargetSummary":
+        if not (self.weight and other.weight):
+            return self if self.weight else other
         weight = self.weight + other.weight
         sample = np.concatenate([self.sample, other.sample])
         return TargetSummary(
             weight,
-            self.mean + (other.mean - self.mean) * (other.weight / (weight or 1)),
+            self.mean + (other.mean - self.mean) * (other.weight / weight),
             np.maximum(self.largest, other.largest),
             *_thinned(sample, np.concatenate([self.sample_weights, other.sample_weights])),
             float(np.hypot(self.weights_norm, other.weights_norm)),

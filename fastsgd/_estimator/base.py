@@ -163,7 +163,8 @@ class BaseSGD(FittedAttributes, callbacks.CallbackSupportMixin, BaseEstimator):
         with History(self.max_iter, self.verbose) as history:
             fit = Fit(source, targets, encoding, settings, start)
             predict = self._predictor(getattr(targets, "classes", None), encoding)
-            epochs = fit.epochs(self.max_iter, history, validation, predict)
+            has_callbacks = hasattr(self, "_skl_callbacks")
+            epochs = fit.epochs(self.max_iter, history, validation, predict, has_callbacks)
             stopped = callbacks.follow(
                 self, epochs, self.max_iter, data, lambda: {"_model": fit.model_so_far()}
             )

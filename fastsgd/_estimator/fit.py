@@ -53,9 +53,12 @@ class Fit:
         history: History,
         validation: Block | None,
         predict: Callable[[Array], Array],
+        has_callbacks: bool,
     ) -> Iterator[bool]:
         """After each epoch, yield whether it is the last. ``predict`` turns margins to targets."""
         solver, targets, score = self.solver, self._targets, None
+        if isinstance(solver, AutomaticSolver) and validation is None and not has_callbacks:
+            solver.allow_waves(max_epochs)
         for epoch in range(max_epochs):
             solver.run_epoch()
             if validation is not None:

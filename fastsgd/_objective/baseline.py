@@ -39,20 +39,25 @@ class Baseline:
     def _best_margin(self) -> float:
         if self._loss.constant_hessian or self._loss.link == "log":
             return self._loss.constant_margin(self._mean)
+        if self._is_exact and not self._loss.is_piecewise:  # the log loss
+            logs = np.log(np.maximum(self._shares, np.exp(-_SURE_MARGIN)))
+            return float(logs[1] - logs[0])
         reach = 1.0 if self._loss.ramps else _SURE_MARGIN
         low, high = (-reach, reach) if self._is_exact else (self._y.min(), self._y.max())
 
         def slope(margin: float) -> float:
             return float(self._terms(margin)[1].sum())
 
-        if not slope(low) < 0 < slope(high):
-            return float(low if slope(low) >= 0 else high)
+        if slope(low) >= 0:
+            return float(low)
+        if not slope(high) > 0:
+            return float(high)
         return brentq(slope, low, high, xtol=np.finfo(float).tiny, rtol=1e-6, disp=False)
 
     @property
     def exact_loss(self) -> float | None:
         """The loss on all rows, if the sample stands for them exactly."""
-        return float(self._terms(self.intercepts[0])[0][0]) if self._is_exact else None
+        return self.typical_loss if self._is_exact else None
 
     @cached_property
     def typical_loss(self) -> float:
@@ -78,13 +83,13 @@ class Baseline:
     def squared_slope(self) -> float:
         return float(self._scales[1])
 
-    @property
+    @cached_property
     def natural_width(self) -> float:
         """1 / typical curvature: smoothing this wide changes the loss by about its size."""
         loss, squared_slope = self._scales
         return float(loss / squared_slope) if loss and squared_slope else 1.0
 
-    @property
+    @cached_property
     def typical_margin(self) -> float:
         """How far a margin moves to change a row's loss by about its size."""
         return self.natural_width * self.squared_slope**0.5

@@ -33,6 +33,10 @@ class Tolerance:
             scale = min(scale, max(gain, least_gain))
         return self.tol * scale
 
+    def allowed_gap(self, objective: float) -> float:
+        """The same for a duality gap, whose terms are as large as those of the constant model."""
+        return self.allowed(objective) + 8 * SUM_ERROR * abs(self.constant_loss)
+
     @property
     def negligible_loss(self) -> float:
         return EPSILON**2 * max(abs(self.constant_loss), self.baseline.least_scale)

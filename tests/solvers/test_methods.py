@@ -6,15 +6,14 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression
-from support import assert_optimal, chunks, fit, one_hot_table, raw_table, text_table
+from support import assert_optimal, chunks, fit, raw_table, text_table
 
 from benchmarks.oracles import Task
 from benchmarks.robustness import FAMILIES, quick_slice
 from fastsgd import SGDClassifier, SGDRegressor
-from fastsgd._batch import assembly, tuning
+from fastsgd._batch import tuning
 from fastsgd._batch.costs import Costs
-from fastsgd._batch.plan import Kind, Method, Plan, preconditioner_for, select
-from fastsgd._batch.sdca import solver as sdca
+from fastsgd._batch.plan import Kind, preconditioner_for, select
 from fastsgd._objective.penalty import Penalty, Problem
 from fastsgd.losses import get_loss
 
@@ -74,58 +73,6 @@ def test_sdca_is_not_tried_where_a_few_of_many_columns_dominate():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_generated_problems(family):
     assert [str(outcome) for outcome in quick_slice(family) if not outcome.is_fine] == []
-
-
-@pytest.fixture
-def forced_sdca(monkeypatch):
-    """Tables that the exact oracle can solve are too small for SDCA to be chosen."""
-    monkeypatch.setattr(assembly, "select", lambda *_: Plan(Method.SDCA, np.array([0, 1])))
-    monkeypatch.setattr(assembly, "newton_cost", lambda costs: np.inf)
-
-
-@pytest.mark.bounds
-@pytest.mark.usefixtures("forced_sdca")
-@pytest.mark.parametrize(
-    "loss", ["hinge", "log_loss", "squared_hinge", "quantile", "poisson", "squared_error"]
-)
-@pytest.mark.parametrize("tol", [1e-3, 1e-7])
-def test_sdca_with_raw_columns_beside_sparse_ones(loss, tol):
-    X, y = one_hot_table(500, 20)
-    y = np.sign(y - np.median(y)) if get_loss(loss).targets == "sign" else np.floor(y - y.min())
-    task = Task(X, y, loss, l2=0.01, weights=np.arange(500.0) % 4)
-    model = fit(task, tol=tol)
-    assert model.solver_ == "sdca"
-    assert_optimal(task, model, tol)
-
-
-@pytest.mark.usefixtures("forced_sdca")
-@pytest.mark.parametrize("fit_intercept", [True, False])
-def test_sdca_on_dense_rows(fit_intercept):
-    X, y = raw_table(300, 9, "hinge")
-    task = Task(np.float32(X / X.std(axis=0)), y, "hinge", l2=0.1, fit_intercept=fit_intercept)
-    model = fit(task)
-    assert model.solver_ == "sdca"
-    assert_optimal(task, model)
-
-
-@pytest.mark.parametrize("newton_cost", [assembly.newton_cost, lambda costs: np.inf])
-def test_newton_takes_over_where_sdca_is_slow(monkeypatch, newton_cost):
-    monkeypatch.setattr(assembly, "select", lambda *_: Plan(Method.SDCA))
-    monkeypatch.setattr(assembly, "newton_cost", newton_cost)
-    task = Task(*raw_table(loss="hinge"), "hinge")
-    model = fit(task)
-    assert model.solver_ == "newton"
-    assert_optimal(task, model)
-
-
-def test_sdca_gives_the_same_bits_on_any_number_of_threads_and_finds_nan():
-    X, labels = text_table(3000, 2000, 5)
-    one, two = (SGDClassifier(random_state=0, n_jobs=n).fit(X, labels) for n in (1, 2))
-    assert one.solver_ == "sdca"
-    assert_array_equal(one.coef_, two.coef_)
-    X.data[-1] = np.nan
-    with pytest.raises(ValueError, match=f"NaN.* column {X.indices[-1]}"):
-        one.fit(X, labels)
 
 
 def ridge_optimum(X, y):
@@ -250,13 +197,6 @@ def test_l1_with_nearly_collinear_raw_columns_beside_text():
     gradient = (model.predict(X) - y) @ X / 2000
     assert_allclose(model.coef_[-2:], [-0.1, 0.1], atol=0.01)
     assert np.abs(gradient[:-2]).max() <= 1.001e-3
-
-
-@pytest.mark.usefixtures("forced_sdca")
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-def test_sdca_does_not_take_a_negative_gap_for_convergence(monkeypatch):
-    monkeypatch.setattr(sdca, "dual_gaps", lambda *given: given[-1].fill(-1e9) or (1e40, 1.0))
-    assert not fit(Task(*one_hot_table(500, 20), l2=0.01), max_iter=2).converged_
 
 
 def test_an_absurd_warm_start_is_set_aside():

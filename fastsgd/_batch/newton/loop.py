@@ -1,4 +1,4 @@
-"""Newton's method with a line search. The methods in `select` differ in how they find its step."""
+"""Newton's method with a line search. Its variants differ only in how they find a step."""
 
 from collections import deque
 from dataclasses import replace
@@ -28,6 +28,7 @@ class Newton:
     """One problem. An epoch takes a step, then finds the next, whose size bounds the excess."""
 
     _step: Step
+    duals = None
 
     def __init__(
         self,

@@ -12,8 +12,7 @@ from fastsgd._batch.newton import svrg
 from fastsgd._batch.newton.conjugate_gradients import ConjugateGradients
 from fastsgd._batch.newton.preconditioners.base import Preconditioner
 from fastsgd._batch.newton.preconditioners.building import Builder
-from fastsgd._batch.options import AutomaticOptions
-from fastsgd._batch.plan import Method
+from fastsgd._batch.options import AutomaticOptions, Method
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.objective import Iterate, Objective
 from fastsgd._objective.passes import Task

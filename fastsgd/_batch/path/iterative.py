@@ -9,7 +9,6 @@ from fastsgd._batch.assembly import Assembly, ProblemSolver
 from fastsgd._batch.options import AutomaticOptions, Verdict
 from fastsgd._batch.path.folds import Fold
 from fastsgd._batch.path.lagging import SharedSample, share_samples
-from fastsgd._batch.sdca.solver import ProxSDCA
 from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.passes import Task, run
@@ -57,8 +56,6 @@ class IterativePath:
         solver: ProblemSolver = yield from make(k, start)
         for _ in range(self._max_epochs):
             yield from solver.epoch()
-            if isinstance(solver, ProxSDCA) and solver.verdict is Verdict.STALLED:
-                solver = yield from assembly.newton(k, start)
             if solver.verdict is not Verdict.GO_ON:
                 break
         self.converged &= solver.verdict is Verdict.CONVERGED

@@ -1,6 +1,7 @@
 """Coordinate steps on the dual variable of each row, and their duality gaps."""
 
-from typing import TypeAlias
+import math
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,14 +19,35 @@ from fastsgd._jit.rows import (
     row_at,
     stored,
 )
+from fastsgd._jit.threads import CACHED_VALUES
 
 # What all outputs know of a row: its weight, x' M^-1 x, and from HEAD on its whitened columns.
 SHARE, LENGTH, HEAD = range(3)
-SLOPE, CONJUGATE = range(2)  # An output's dual variable u of a row, and the conjugate loss at u.
-_STEP_ERROR = 0.25  # A dual step this far from exact still gains over nine tenths.
-_CACHED_WEIGHTS = 1 << 16  # More do not stay in L2, so each row asks for its own in advance.
+# What one output knows of it: y, the dual variable u, the conjugate loss at u, and its last loss.
+TARGET, SLOPE, CONJUGATE, LOSS = range(4)
+# The rows of ``head``: whitened weights, their proximal centre, and that term's share of M.
+WEIGHTS, CENTRE, PROXIMAL_SHARE = range(3)
+SWEEP_VISITS = 16  # What a sweep costs besides its rows, so that a few rows cannot cycle for ever.
+STEP_ERROR = 0.25  # A dual step this far from exact still gains over nine tenths.
 
 Lasso: TypeAlias = tuple[Array, Array]  # each weight before soft thresholding; its threshold
+
+
+class Goal(NamedTuple):
+    """When sweeps end, and which rows they drop."""
+
+    gap: float
+    negligible: float  # a row's gap
+    imbalance_price: float  # what a unit of the head's proximal gradient adds to the gap
+
+
+class Cursor(NamedTuple):
+    """How far a sweep has come, so that a long one can take several calls."""
+
+    n_rows: int  # zero once the goal is met
+    position: int = 0
+    n_kept: int = 0
+    gap: float = 0.0
 
 
 @helper
@@ -40,7 +62,7 @@ def _dual_step(
     if not (loss.smooths_itself or loss.address == SQUARED_ADDRESS):
         for _ in range(3):
             residual = end - margin + width * (slope - old)
-            if abs(residual) < 1 and curvature * abs(residual) <= _STEP_ERROR * abs(slope - old):
+            if abs(residual) < 1 and curvature * abs(residual) <= STEP_ERROR * abs(slope - old):
                 return before, slope, slope * end - value
             end -= residual / (1 + width * curvature)
             value, slope, curvature = loss_terms(loss, y, end)
@@ -55,68 +77,164 @@ def _sparse_prefetch_weights(X: Rows, row: int, coef: Array) -> None:
 
 
 _prefetch_weights = by_layout(lambda X, row, coef: None, _sparse_prefetch_weights)
+prefetch_bounds = by_layout(lambda X, row: None, lambda X, row: prefetch_near(X[2], row))
+
+
+@helper
+def next_random(state: int) -> int:
+    """Knuth's linear congruential generator. Only its high bits are any good."""
+    return state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
+
+
+@helper
+def shuffle(rows: Array, count: int, random: int) -> int:
+    for i in range(1, count):
+        random = next_random(random)
+        j = ((random >> np.uint64(32)) * np.uint64(i + 1)) >> np.uint64(32)
+        rows[i], rows[j] = rows[j], rows[i]
+    return random
+
+
+@helper
+def _move_centre(head: Array) -> None:
+    for k in range(head.shape[1]):
+        move, head[CENTRE, k] = head[WEIGHTS, k] - head[CENTRE, k], head[WEIGHTS, k]
+        head[WEIGHTS, k] += head[PROXIMAL_SHARE, k] * move
+
+
+@helper
+def _imbalance(head: Array) -> float:
+    total = 0.0
+    for k in range(head.shape[1]):
+        total += (head[PROXIMAL_SHARE, k] * (head[WEIGHTS, k] - head[CENTRE, k])) ** 2
+    return math.sqrt(total)
 
 
 @Kernel
-def dual_sweep(
+def dual_sweeps(
     X: Rows,
     centre: Array,
-    rows: Array,
-    y: Array,
-    facts: Array,
+    row_data: Array,
     loss: CompiledLoss,
-    step: float,
-    steps: Array | None,
+    steps: Array,
+    goal: Goal,
     lasso: Output | None,
     coef: Output,
     head: Output,
     duals: Output,
-    gaps: Output,
-) -> None:
+    rows: Output,
+    cursor: Cursor,
+    most_visits: int,
+    seed: int,
+) -> tuple[int, int, int, float, int]:
     """For each row: maximise the dual over its u; then w <- w - s * (change of u) * M^-1 x.
 
-    M^-1 is ``step``, or ``steps`` column by column, and one for the whitened ``head``.
-    Writes each row's weighted duality gap before its step to ``gaps``.
+    M^-1 is ``steps`` column by column, or its only entry for all, and one for the ``head``.
+    Each sweep has a new order, and drops half of the rows that look settled from ``rows``.
+    Returns the fields of the next cursor, and the number of visits.
     """
-    ahead = lookahead(X)
-    for i in range(len(rows)):
-        row, upcoming = row_at(rows, i), row_at(rows, i + ahead)
-        prefetch_near(y, upcoming)
-        prefetch_near(duals, 2 * upcoming)
-        prefetch_near(facts, facts.shape[1] * upcoming)
-        if len(coef) > _CACHED_WEIGHTS:
-            _prefetch_weights(X, row_at(rows, i + ahead // 4), coef)
-        margin = dot(X, row, coef, centre, upcoming)
-        for k in range(len(head)):
-            margin += facts[row, HEAD + k] * head[k]
-        share, old, old_conjugate = facts[row, SHARE], duals[row, SLOPE], duals[row, CONJUGATE]
-        value, slope, conjugate = _dual_step(loss, y[row], margin, old, share * facts[row, LENGTH])
-        gaps[i] = share * (value + old_conjugate - old * margin)
-        if slope == old:
-            continue
-        duals[row, SLOPE], duals[row, CONJUGATE], change = slope, conjugate, share * (old - slope)
-        for k in range(len(head)):
-            head[k] += change * facts[row, HEAD + k]
-        if steps is None:
-            add_row(X, row, change * step, coef, centre, upcoming)
-        elif lasso is None:
-            add_scaled_row(X, row, change, steps, coef, centre)
-        else:
-            for entry in stored(X, row):
-                j = X[1][entry]
-                lasso[0][j] += change * steps[j] * X[0][entry]
-                coef[j] = soft_threshold(lasso[0][j], lasso[1][j])
+    count, position, n_kept, gap = cursor
+    ahead, random, n_visits = lookahead(X), np.uint64(seed), 0
+    while count and n_visits < most_visits:
+        if not position:
+            _move_centre(head)
+            random = shuffle(rows, count, random)
+        stop = min(count, position + most_visits)
+        for i in range(position, stop):
+            row, upcoming = row_at(rows, i), row_at(rows, i + ahead)
+            prefetch_bounds(X, row_at(rows, i + 2 * ahead))
+            prefetch_near(duals, duals.shape[1] * upcoming)
+            prefetch_near(row_data, row_data.shape[1] * upcoming)
+            if len(coef) > CACHED_VALUES:
+                _prefetch_weights(X, row_at(rows, i + ahead // 4), coef)
+            margin = dot(X, row, coef, centre, upcoming)
+            for k in range(head.shape[1]):
+                margin += row_data[row, HEAD + k] * head[WEIGHTS, k]
+            share, old = row_data[row, SHARE], duals[row, SLOPE]
+            width = share * row_data[row, LENGTH]
+            value, slope, conjugate = _dual_step(loss, duals[row, TARGET], margin, old, width)
+            own_gap = share * (value + duals[row, CONJUGATE] - old * margin)
+            gap, random, rows[np.uint64(n_kept)] = gap + own_gap, next_random(random), row
+            n_kept += (own_gap > goal.negligible) | (np.int64(random) < 0)
+            if slope == old:
+                continue
+            duals[row, SLOPE], duals[row, CONJUGATE] = slope, conjugate
+            change = share * (old - slope)
+            for k in range(head.shape[1]):
+                head[WEIGHTS, k] += change * row_data[row, HEAD + k]
+            if lasso is not None:
+                for entry in stored(X, row):
+                    j = X[1][entry]
+                    lasso[0][j] += change * steps[j] * X[0][entry]
+                    coef[j] = soft_threshold(lasso[0][j], lasso[1][j])
+            elif len(steps) == 1:
+                add_row(X, row, change * steps[0], coef, centre, upcoming)
+            else:
+                add_scaled_row(X, row, change, steps, coef, centre)
+        n_visits, position = n_visits + stop - position + SWEEP_VISITS, stop
+        if position == count:
+            is_met = gap + goal.imbalance_price * _imbalance(head) <= goal.gap
+            count, position, n_kept, gap = 0 if is_met else n_kept, 0, 0, 0.0
+    return count, position, n_kept, gap, n_visits
 
 
 @Kernel
 def dual_gaps(
-    y: Array, facts: Array, margins: Array, duals: Array, loss: CompiledLoss, gaps: Output
-) -> tuple[float, float]:
-    """Write each row's weighted duality gap. Return the weighted sums of loss and curvature."""
-    total = curvature_sum = 0.0
-    for i in range(len(y)):
-        share = facts[i, SHARE]
-        value, _, curvature = loss_terms(loss, y[i], margins[i]) if share else (0.0, 0.0, 0.0)
-        gaps[i] = share * (value + duals[i, CONJUGATE] - duals[i, SLOPE] * margins[i])
+    row_data: Array,
+    margins: Array,
+    loss: CompiledLoss,
+    negligible: float,
+    duals: Output,
+    unsettled: Output,
+) -> tuple[float, float, float, float]:
+    """Note each row's loss, and whether its duality gap is more than negligible.
+
+    Returns the weighted sums of the loss, the curvature, u^2 and the gap.
+    """
+    total = curvature_sum = squares = gap = 0.0
+    for i in range(len(margins)):
+        share, y, slope = row_data[i, SHARE], duals[i, TARGET], duals[i, SLOPE]
+        value, _, curvature = loss_terms(loss, y, margins[i]) if share else (0.0, 0.0, 0.0)
+        own_gap = share * (value + duals[i, CONJUGATE] - slope * margins[i])
+        duals[i, LOSS], unsettled[i] = value, own_gap > negligible
         total, curvature_sum = total + share * value, curvature_sum + share * curvature
-    return total, curvature_sum
+        squares, gap = squares + share * slope * slope, gap + own_gap
+    return total, curvature_sum, squares, gap
+
+
+@Kernel
+def take_slopes(margins: Array, loss: CompiledLoss, duals: Output) -> None:
+    """Set each row's u to the slope of its loss."""
+    for i in range(len(margins)):
+        value, slope, _ = loss_terms(loss, duals[i, TARGET], margins[i])
+        duals[i, SLOPE], duals[i, CONJUGATE] = slope, slope * margins[i] - value
+
+
+@Kernel
+def shrink_slopes(
+    row_data: Array, duals: Array, rows: Array, normal: Array, cuts: Output, sums: Output
+) -> tuple[float, float]:
+    """Cut each u by the share t = clip(sign(u) * h . normal, 0, 1), for the whitened head h.
+
+    Writes s t u to ``cuts``. Adds to ``sums`` the derivative of sum(s t u h) in ``normal``, then
+    sum(s (1 - t) u h) and sum(|s u h|). Returns sum(s t loss) and sum(|s t u| * sqrt(length)).
+    """
+    size, price, reach = len(normal), 0.0, 0.0
+    for i in range(len(rows)):
+        row, along = row_at(rows, i), 0.0
+        share, slope = row_data[row, SHARE], duals[row, SLOPE]
+        for k in range(size):
+            along += row_data[row, HEAD + k] * normal[k]
+        along *= math.copysign(1.0, slope)
+        cut = min(max(along, 0.0), 1.0)
+        cuts[i] = share * cut * slope
+        price += share * cut * duals[row, LOSS]
+        reach += abs(cuts[i]) * math.sqrt(row_data[row, LENGTH])
+        for k in range(size):
+            term = share * slope * row_data[row, HEAD + k]
+            sums[size, k] += (1 - cut) * term
+            sums[size + 1, k] += abs(term)
+            if cut == along:
+                for j in range(k + 1):
+                    sums[k, j] += math.copysign(1.0, slope) * term * row_data[row, HEAD + j]
+    return price, reach

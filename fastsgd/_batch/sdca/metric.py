@@ -6,89 +6,86 @@ form the head, which is whitened. Under L1, the other columns get a proximal ter
 """
 
 import numpy as np
-from scipy.linalg import eigh
 
+from fastsgd._batch.newton.preconditioners.base import NULL_CURVATURE, inverse_or_zero
 from fastsgd._batch.sdca.kernel import HEAD, LENGTH, SHARE
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.lanes import padded
 from fastsgd._objective.objective import Objective
 
-# What the proximal terms add to a row's length at first: the head as a share of the rest of the
-# row, but no less than the second number; under L1, the other columns. Both in SDCA's condition.
-_HEAD_SHARE, _LEAST_HEAD_CONDITION, _LASSO_CONDITION = 0.25, 0.01, 1.0
+# What the head's proximal term adds to a row's length at first, as a share of the rest of the row.
+HEAD_SHARE = 0.25
+# In units of SDCA's condition: the least that the head's term adds, and what that of L1 adds.
+_LEAST_HEAD_CONDITION, _LASSO_CONDITION = 0.01, 1.0
 _WEAKENING = 3.0  # from one level to the next
-_ROUNDING = 1e-12  # of the eigenvalues of a correlation matrix
+_FAR_OUT = 100.0  # A cell counts in the whitening as at most so many times a typical non-zero one.
 
 
 class ProximalMetric:
-    """All outputs at one ``level`` share it. ``facts`` holds what the kernel needs of each row."""
+    """All outputs at one ``level`` share it. ``row_data`` holds what the kernels need of a row."""
 
     def __init__(
         self, objective: Objective, dominant: Array, natural_width: float, level: int
     ) -> None:
         dataset, penalty = objective.dataset, objective.penalty
-        table, rows, unit_length = (
-            dataset.table,
-            np.arange(dataset.n_rows),
-            natural_width * dataset.n_rows,
-        )
-        in_head = np.zeros(dataset.width, bool)
-        in_head[dominant], in_head[-1] = True, penalty.free[-1]
+        table, rows = dataset.table, np.arange(dataset.n_rows)
+        unit_length = natural_width * dataset.n_rows
+        in_head = unpenalised_columns(objective)
+        in_head[dominant] = True
         self._width, self._head = dataset.width, np.flatnonzero(in_head)
-        self._set_tail(
-            objective, penalty.free & ~in_head, _LASSO_CONDITION * unit_length * _WEAKENING**level
-        )
+        self.in_tail = penalty.free & ~in_head
+        self._set_tail(objective, _LASSO_CONDITION * unit_length * _WEAKENING**level)
 
         shares = table.shares(rows, 1 / dataset.targets.weight)
-        parts = table.total(
-            lambda slices: [table.design.lengths(part, self.tail_steps) for part in slices], rows
-        )
-        lengths = np.concatenate(parts)
-        head_length = _HEAD_SHARE * max(shares @ lengths, _LEAST_HEAD_CONDITION * unit_length)
+        self.tail_lengths = lengths = table.lengths(rows, self.tail_steps)
+        head_length = HEAD_SHARE * max(shares @ lengths, _LEAST_HEAD_CONDITION * unit_length)
         head_length *= _WEAKENING**level if penalty.is_smooth else 1.0
-        head = (
-            table.design.take(rows, self._head)
-            if len(dominant)
-            else np.ones((len(rows), len(self._head)))
-        )
-        firmness = len(self._head) / head_length
-        self._whiten(firmness * (head.T * shares) @ head, penalty.l2[self._head])
-        self.head_per_margin = firmness**0.5
+        head, stiffness = np.ones((len(rows), len(self._head))), len(self._head) / head_length
+        weights = stiffness * shares
+        if in_head[:-1].any():
+            head = table.design.take(rows, self._head)
+            weights *= _far_out_discounts(head)
+        self.is_finite = bool(np.isfinite(head_length + np.vdot(head, head)))
+        if not self.is_finite:
+            return
+        self._whiten(head * np.sqrt(weights)[:, None], penalty.l2[self._head])
+        self.head_per_margin, self.has_columns_in_head = stiffness**0.5, in_head[:-1].any()
+        self.intercept_step = head_length * penalty.free[-1]  # if that is all the head
 
-        self.facts = np.empty((len(rows), HEAD + len(self._head)))
-        self.facts[:, HEAD:] = head = head @ self._basis
-        self.facts[:, SHARE], self.facts[:, LENGTH] = (
-            shares,
-            lengths + np.einsum("ij,ij->i", head, head),
-        )
+        head = head @ self._basis
+        self.row_data = np.empty((len(rows), HEAD + head.shape[1]))
+        self.row_data[:, SHARE], self.row_data[:, HEAD:] = shares, head
+        self.row_data[:, LENGTH] = lengths + np.einsum("ij,ij->i", head, head)
 
-    def _set_tail(self, objective: Objective, in_tail: Array, length: float) -> None:
-        penalty, proximal = objective.penalty, np.zeros(len(in_tail))
-        if not penalty.is_smooth:
+    def _set_tail(self, objective: Objective, length: float) -> None:
+        penalty, proximal = objective.penalty, np.zeros(self._width)
+        if penalty.has_l1:
             # Weights in proportion to the root of a column's size are the least for this length.
-            roots = np.sqrt(objective.dataset.column_sizes) * in_tail
+            roots = np.sqrt(objective.dataset.column_sizes) * self.in_tail
             proximal = roots * roots.sum() / length
-        diagonal = penalty.l2 + proximal
-        self.tail_steps = np.where(in_tail & (diagonal > 0), 1 / diagonal, 0.0)
-        self.step, self.steps, self.thresholds = float(self.tail_steps[0]), None, None
-        if not penalty.is_smooth:
-            self.thresholds, self.proximal_weights = (
-                padded(penalty.l1 * self.tail_steps),
-                padded(proximal),
-            )
-            self.pull = padded(proximal * self.tail_steps)
-        if not penalty.is_smooth or np.any(self.tail_steps[:-1] != self.step):
-            self.steps = padded(self.tail_steps)
+        self.tail_steps = inverse_or_zero(penalty.l2 + proximal) * self.in_tail
+        self.steps, self.thresholds = padded(self.tail_steps), None
+        if penalty.has_l1:
+            self.thresholds = padded(penalty.l1 * self.tail_steps)
+            self.tail_proximal = padded(proximal)
+            self.tail_proximal_share = padded(proximal * self.tail_steps)
+        elif np.all(self.tail_steps[:-1] == self.tail_steps[0]):
+            self.steps = self.tail_steps[:1]
 
-    def _whiten(self, proximal: Array, ridge: Array) -> None:
-        """Find a basis in which M is the identity, and its proximal part is diagonal."""
-        scale = 1 / np.sqrt(np.diag(proximal) + ridge)
-        proximal = proximal * scale * scale[:, None] + _ROUNDING * np.eye(len(scale))
-        whole = proximal + np.diag(ridge * scale**2)
-        is_usable = whole.size and np.isfinite(whole).all()
-        self.head_pull, basis = eigh(proximal, whole) if is_usable else (scale, whole)
-        self._basis, self._inverse_basis = basis * scale[:, None], basis.T @ whole / scale
-        self.head_of_intercept = self._inverse_basis @ (self._head == self._width - 1)
+    def _whiten(self, head: Array, l2: Array) -> None:
+        """Find a basis in which M = head' head + diag(l2) is the identity, and l2 is diagonal.
+
+        It leaves out directions that hold only rounding, as among all levels of a category.
+        """
+        root = np.vstack([np.linalg.qr(head, mode="r"), np.diag(np.sqrt(l2))])
+        scale = inverse_or_zero(np.linalg.norm(root, axis=0))
+        _, values, directions = np.linalg.svd(root * scale, full_matrices=False)
+        kept = values**2 > NULL_CURVATURE
+        basis = (directions[kept] * scale).T / values[kept]
+        _, ridge_roots, rotation = np.linalg.svd(np.sqrt(l2)[:, None] * basis, full_matrices=False)
+        self._basis = basis @ rotation.T
+        self._inverse_basis = (root @ self._basis).T @ root
+        self.head_l2 = np.minimum(ridge_roots**2, 1.0)
 
     def head_of(self, model: Array) -> Array:
         return self._inverse_basis @ model[self._head]
@@ -97,3 +94,17 @@ class ProximalMetric:
         model = coef[: self._width].copy()
         model[self._head] = self._basis @ head
         return model[None]
+
+
+def unpenalised_columns(objective: Objective) -> Array:
+    """Return which columns need the head. Only a sparse table is known to have empty ones."""
+    dataset, penalty = objective.dataset, objective.penalty
+    are_bare = penalty.free & (penalty.l1 + penalty.l2 == 0)
+    return are_bare & (dataset.column_sizes != 0) if dataset.sparse else are_bare
+
+
+def _far_out_discounts(head: Array) -> Array:
+    """Return a factor for each row's weight. One sentinel would else freeze its column."""
+    sizes = np.abs(head)
+    typical = [np.median(column[column > 0]) if column.any() else 1.0 for column in sizes.T]
+    return np.maximum((sizes / typical).max(axis=1) / _FAR_OUT, 1.0) ** -2

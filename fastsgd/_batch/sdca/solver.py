@@ -4,43 +4,45 @@ Each row keeps a slope u, and the model is -sum(s * u * x) / l2. A step sets one
 slope at the margin that the step itself leads to. The duality gap is a sum over the rows, so it
 both bounds the excess and tells which rows have settled and can be skipped.
 
-Columns without enough L2 penalty for that, such as the intercept, are also pulled towards a
+Columns without enough L2 penalty for that, such as the intercept, are also held near a
 centre that follows the model: the proximal point method (Rockafellar, 1976).
 """
 
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from fastsgd._batch.options import Verdict
-from fastsgd._batch.plan import Method
-from fastsgd._batch.sdca.kernel import HEAD, SHARE, SLOPE, dual_gaps, dual_sweep
+from fastsgd._batch.options import Method, Verdict
+from fastsgd._batch.sdca import kernel
+from fastsgd._batch.sdca.gap import FeasibleSlopes
+from fastsgd._batch.sdca.kernel import CENTRE, HEAD, PROXIMAL_SHARE, SHARE, SLOPE, WEIGHTS
 from fastsgd._batch.sdca.metric import ProximalMetric
-from fastsgd._design.design import RowSet
+from fastsgd._design.design import Design, RowSet
 from fastsgd._design.table import Table
 from fastsgd._jit.compilation import Array
-from fastsgd._jit.lanes import padded
+from fastsgd._jit.lanes import padded, padded_zeros
 from fastsgd._jit.threads import rows_per_call
 from fastsgd._objective.datafit import Datafit
 from fastsgd._objective.objective import Objective
 from fastsgd._objective.passes import Job, Request, Task
 from fastsgd._objective.penalty import soft_threshold
-from fastsgd._objective.tolerance import EPSILON, Tolerance
-from fastsgd._sgd.shuffle import Shuffle
+from fastsgd._objective.tolerance import Tolerance
 
-_CUT_PER_EPOCH = 30  # of the gap. Beyond it, the rows that were skipped hold most of the rest.
-_SKIPPED_SHARE = 0.1  # of the gap that an epoch aims for
-_SECOND_CHANCE = 0.5  # that a row which looks settled is visited in the next sweep too
-_MOST_PASSES_PER_EPOCH = 4
-_MOST_EPOCHS = 500  # Half the default max_iter, so that Newton's method has room to take over.
-_SWEEP_ENTRIES = 20_000  # The Python around a sweep takes as long as visiting so many.
+CUT_PER_EPOCH = 30  # of the gap. Beyond it, the rows that were skipped hold most of the rest.
+SKIPPED_SHARE = 0.1  # of the gap that an epoch aims for
+MOST_PASSES_PER_EPOCH = 6
 _WEAKEST_LEVEL = 6  # Beyond it the head is most of a row, and moving its centre can overshoot.
-_LAGGING = 3.0  # by this factor, one gap holds the other back; an epoch should cut both by as much
+IMBALANCE = 3.0  # By this factor one gap holds the other back; an epoch should cut both as much.
 
 
 class ProxSDCA:
-    """One output. An epoch is some sweeps over the unsettled rows, and a check of all rows."""
+    """One output. An epoch is some sweeps over the unsettled rows, and a check of all rows.
+
+    The objective does not fall steadily, so ``model`` is the best that a check has seen.
+    """
 
     method, rate, moments = Method.SDCA, 1.0, None
 
@@ -51,165 +53,178 @@ class ProxSDCA:
         metrics: Callable[[int], ProximalMetric],
         tolerance: Tolerance,
         seed: int,
-        most_passes: float,
     ) -> None:
-        self._objective, self._datafit, self._metrics, self._tolerance = (
-            objective,
-            datafit,
-            metrics,
-            tolerance,
-        )
-        self._table, self._passes_left = objective.dataset.table, most_passes
-        # Under L1 Newton's method is so slow that only its cost is a reason to give way.
-        self._epochs_left = _MOST_EPOCHS if objective.penalty.is_smooth else math.inf
-        self._generator = self._table.generator(seed, datafit.output)
-        self._duals = np.zeros((objective.dataset.n_rows, 2))
-        self._constant = tolerance.baseline.intercepts[0]
+        self._objective, self._datafit = objective, datafit
+        self._metrics, self._tolerance = metrics, tolerance
+        dataset = objective.dataset
+        self._table, self._generator = dataset.table, dataset.table.generator(seed, datafit.output)
+        self.duals = np.zeros((dataset.n_rows, 4))
+        self.duals[:, kernel.TARGET] = self._table.targets(datafit.output, slice(None))
         self._level, self._metric, self._last_gap = 0, metrics(0), math.inf
-        self._unsettled = self._metric.facts[:, SHARE] > 0
-        centre = np.append(np.zeros(objective.dataset.width - 1), self._constant)
-        self._place(centre, np.zeros_like(centre), np.zeros(len(self._metric.head_pull)))
-        self.objective, self._gap, self.verdict = tolerance.constant_loss, math.inf, Verdict.GO_ON
+        self._unsettled = self._metric.row_data[:, SHARE] > 0
+        self.model = np.zeros((1, dataset.width))
+        self.model[0, -1] = tolerance.baseline.intercepts[0]
+        self.objective = self.constant_loss = tolerance.constant_loss
+        self._aim = self.objective / CUT_PER_EPOCH
+        self.verdict, self.n_passes, self._skipped_share = Verdict.GO_ON, 0.0, SKIPPED_SHARE
 
-    def _place(self, centre: Array, gradient: Array, head_gradient: Array) -> None:
-        """Set the model to the one that a centre and the rows' summed gradient imply."""
+    def start(self, model: Array | None, duals: Array | None) -> Task[None]:
+        """Begin at the duals of a like problem, or else at the slopes of a model, or at zero."""
+        if model is not None:
+            margins = yield from self._objective.margins(model)
+            value = self._datafit.terms(self._table, slice(0, len(self.duals)), margins).totals[0]
+            value += self._objective.penalty.value(model)
+            if value < self.objective:
+                self.model, self.objective = model, value
+                kernel.take_slopes(margins[0], self._datafit.loss.compiled, self.duals)
+        if duals is not None:
+            self.duals[:] = duals
+        if duals is None and self.model is not model:
+            self._place(self.model[0], 0.0, 0.0)
+            return
+        self.duals[~self._unsettled, SLOPE:] = 0.0
+        self._place(self.model[0], *self._gradients())
+        # Slopes that are far off imply a wild model. The dual is then higher at a share of them.
+        rise = -self._metric.row_data[:, SHARE] @ self.duals[:, kernel.CONJUGATE]
+        bend = self._objective.penalty.l2 @ self.current()[0] ** 2
+        if not rise >= bend:
+            self.duals[:, SLOPE:] *= rise / bend if rise > 0 else 0.0
+            self._place(self.model[0], *self._gradients())
+
+    def _gradients(self) -> tuple[Array, Array]:
+        """Return sum(s * u * x), and the same for the whitened head."""
+        row_data, rows = self._metric.row_data, np.flatnonzero(self.duals[:, SLOPE] != 0)
+        slopes = row_data[rows, SHARE] * self.duals[rows, SLOPE]
+        return self._table.weighted_sum(rows, slopes), slopes @ row_data[rows, HEAD:]
+
+    def _place(self, centre: Array, gradient: Array | float, head_gradient: Array | float) -> None:
+        """Set the weights to those that a centre and the rows' summed gradient imply."""
         metric = self._metric
-        self._head_centre = metric.head_of(centre)
-        self._head = metric.head_pull * self._head_centre - head_gradient
-        self._coef, self._lasso = padded(-metric.tail_steps * gradient), None
+        self._head = head = np.empty((3, len(metric.head_l2)))
+        head[CENTRE], head[PROXIMAL_SHARE] = metric.head_of(centre), 1 - metric.head_l2
+        head[WEIGHTS] = head[PROXIMAL_SHARE] * head[CENTRE] - head_gradient
+        self._coef, self._lasso = padded_zeros(1, len(centre))[0], None
+        self._coef[: len(centre)] = metric.tail_steps * -gradient
         if metric.thresholds is not None:
-            self._coef_centre = padded(centre * (metric.tail_steps > 0))
-            self._lasso = self._coef + metric.pull * self._coef_centre, metric.thresholds
+            self._coef_centre = padded(centre * metric.in_tail)
+            shifted = self._coef + metric.tail_proximal_share * self._coef_centre
+            self._lasso = shifted, metric.thresholds
             self._coef = padded(soft_threshold(*self._lasso))
 
-    @property
-    def model(self) -> Array:
-        return self._metric.model(self._coef, self._head)
-
-    @property
-    def squared_slope(self) -> float:
-        return float(self._metric.facts[:, SHARE] @ self._duals[:, SLOPE] ** 2)
+    def current(self) -> Array:
+        return self._metric.model(self._coef, self._head[WEIGHTS])
 
     def epoch(self) -> Task[None]:
         yield Job(self._sweeps)
-        check = _Check(self._metric, self._datafit, self._duals, self.model)
-        loss, self.curvature, self._gap = (yield check).totals.tolist()
+        model, tolerance = self.current(), self._tolerance
+        next_aim = max(tolerance.allowed_gap(self.objective) / 2, self._aim / CUT_PER_EPOCH)
+        check = _Check(self, model, self._negligible(next_aim))
+        loss, self.curvature, self.squared_slope, row_gap = (yield check).totals.tolist()
         if self._datafit.loss.has_kinks and loss > 0:  # A kink has none, so the slopes stand in.
             self.curvature = self.squared_slope / loss
-        self._passes_left -= 1
-        self._epochs_left -= 1
-        self.objective = loss + self._objective.penalty.value(check.vectors)
-        allowed, proximal_gap = self._allowed(), self._proximal_gap()
-        if abs(self._gap) + abs(proximal_gap) <= allowed:  # A blow-up can make them negative.
-            self.verdict = Verdict.CONVERGED
-        elif not (self._passes_left > 0 and self._epochs_left > 0 and math.isfinite(self._gap)):
+        self.n_passes += 1
+        value = loss + self._objective.penalty.value(model)
+        if value < self.objective:
+            self.model, self.objective = model, value
+        # The gap is measured at the current model, and the best one is so much nearer the optimum.
+        allowed, lead = tolerance.allowed_gap(self.objective), value - self.objective
+        proximal_gap = self._estimated_proximal_gap()
+        gap = abs(row_gap - lead) + proximal_gap
+        if not math.isfinite(gap):
             self.verdict = Verdict.STALLED
+        elif gap <= allowed and self._is_proved(model, loss, row_gap, allowed + lead):
+            self.verdict = Verdict.CONVERGED
         else:
-            self._balance(proximal_gap, max(self._gap, allowed))
-        self._unsettled |= check.gaps > self._negligible(max(allowed, self._gap / _CUT_PER_EPOCH))
+            # If only the proof failed, the estimate was too low, and the aim must fall further.
+            least_aim = allowed / 2 if gap > allowed else min(allowed, self._aim) / 2
+            self._aim = max(least_aim, row_gap / CUT_PER_EPOCH)
+            self._balance(proximal_gap, row_gap, allowed)
 
-    def _allowed(self) -> float:
-        rounding = 64 * EPSILON * abs(self._tolerance.constant_loss)
-        return self._tolerance.allowed(self.objective) + rounding
+    def _is_proved(self, model: Array, loss: float, row_gap: float, allowed: float) -> bool:
+        margin = self._tolerance.baseline.typical_margin
+        slopes = FeasibleSlopes(self._metric, self.duals, self._head[WEIGHTS], margin)
+        if not row_gap + slopes.price <= allowed:
+            return False
+        # The cuts move the weights of the tail by at most their reach, in the norm of L2.
+        if self._lasso is None and row_gap + slopes.price + slopes.reach**2 / 2 <= allowed:
+            return True
+        return slopes.gap(self._objective, model, loss, row_gap) <= allowed
 
     def _negligible(self, aim: float) -> float:
-        return _SKIPPED_SHARE * aim / len(self._duals)
+        return self._skipped_share * aim / len(self.duals)
+
+    @property
+    def _imbalance_price(self) -> float:
+        return self._tolerance.baseline.typical_margin * self._metric.head_per_margin
 
     def _sweeps(self, table: Table) -> int:
         """Sweep over fewer and fewer rows, until their gap has fallen far enough."""
-        rows, n_rows = np.flatnonzero(self._unsettled), len(self._duals)
-        y = table.targets(self._datafit.output, slice(None))
-        n_passes, aim = 0.0, None
-        while n_passes < _MOST_PASSES_PER_EPOCH and len(rows):
-            self._move_head_centre()
-            order = Shuffle(len(rows), int(table.design.row_entries), self._generator).rows(
-                0, len(rows)
-            )
-            visits = rows[order]
-            gaps = self._sweep(visits, y)
-            n_passes += (len(rows) + _SWEEP_ENTRIES / (table.design.row_entries + 20)) / n_rows
-            gap = float(gaps.sum())
-            aim = aim or max(self._allowed() / 2, min(gap, self._gap) / _CUT_PER_EPOCH)
-            self._unsettled[visits] = gaps > self._negligible(aim)
-            if gap <= aim:
-                break
-            rows = rows[
-                self._unsettled[rows] | (self._generator.random(len(rows)) < _SECOND_CHANCE)
-            ]
-        self._passes_left -= n_passes
+        design, metric, rows = table.design, self._metric, np.flatnonzero(self._unsettled)
+        goal = kernel.Goal(self._aim, self._negligible(self._aim), self._imbalance_price)
+        given = metric.row_data, self._datafit.loss.compiled, metric.steps, goal
+        state = self._lasso, self._coef, self._head, self.duals, rows
+        sweeps = partial(kernel.dual_sweeps, *design.kernel_view()[:2], *given, *state)
+        self.n_passes += sweep_until_done(sweeps, len(rows), design, self._generator)
         return 0
 
-    def _sweep(self, rows: Array, y: Array) -> Array:
-        design, metric, gaps = self._table.design, self._metric, np.empty(len(rows))
-        given = y, metric.facts, self._datafit.loss.compiled, metric.step, metric.steps
-        state = self._lasso, self._coef, self._head, self._duals
-        size = rows_per_call(0, design.row_entries)
-        for start in range(0, len(rows), size):
-            part = slice(start, start + size)
-            dual_sweep(*design.kernel_view()[:2], rows[part], *given, *state, gaps[part])
-        return gaps
-
-    def _move_head_centre(self) -> None:
-        move, self._head_centre = self._head - self._head_centre, self._head.copy()
-        self._head += self._metric.head_pull * move
-
-    def _move_tail_centre(self) -> None:
-        """All rows feel this, so it waits until the last proximal problem is nearly solved."""
+    def _estimated_proximal_gap(self) -> float:
+        """Return about what the proximal terms add to the gap. It steers, and proves nothing."""
+        head = self._head
+        imbalance = np.linalg.norm(head[PROXIMAL_SHARE] * (head[WEIGHTS] - head[CENTRE]))
+        gap = self._imbalance_price * imbalance
         if self._lasso is not None:
-            move, self._coef_centre = self._coef - self._coef_centre, self._coef.copy()
-            self._lasso[0][:] += self._metric.pull * move
-            self._coef[:] = soft_threshold(*self._lasso)
+            gradient = self._metric.tail_proximal * (self._coef - self._coef_centre)
+            gap += np.abs(gradient) @ np.maximum(np.abs(self._coef), np.abs(self._coef_centre))
+        return float(gap)
 
-    def _balance(self, proximal_gap: float, row_gap: float) -> None:
+    def _balance(self, proximal_gap: float, row_gap: float, allowed: float) -> None:
         """A weaker proximal term speeds up the centres and slows the rows. Keep them even."""
-        is_slow = proximal_gap + row_gap > self._last_gap / _LAGGING
-        self._last_gap = proximal_gap + row_gap
-        if is_slow and self._level < _WEAKEST_LEVEL and proximal_gap > _LAGGING * row_gap:
+        counted = max(row_gap, min(allowed, 2 * self._aim))
+        is_slow = proximal_gap + counted > self._last_gap / IMBALANCE
+        self._last_gap = proximal_gap + counted
+        if is_slow and not self._datafit.loss.is_piecewise:
+            self._skipped_share /= IMBALANCE  # Rows that look settled may hold the head together.
+        if is_slow and self._level < _WEAKEST_LEVEL and proximal_gap > IMBALANCE * counted:
             self._change_level(self._level + 1)
-        elif is_slow and self._level and row_gap > _LAGGING * proximal_gap:
+        elif is_slow and self._level and counted > IMBALANCE * proximal_gap:
             self._change_level(self._level - 1)
-        elif proximal_gap > self._gap:
-            self._move_tail_centre()
+        elif self._lasso is not None and proximal_gap > row_gap:
+            # All rows feel this, so it waits until the last proximal problem is nearly solved.
+            move, self._coef_centre = self._coef - self._coef_centre, self._coef.copy()
+            self._lasso[0][:] += self._metric.tail_proximal_share * move
+            self._coef[:] = soft_threshold(*self._lasso)
+            self._unsettled |= self.duals[:, SLOPE] != 0
 
     def _change_level(self, level: int) -> None:
-        centre, self._level = self.model[0], level
-        self._metric = metric = self._metrics(self._level)
-        slopes, gradient = (
-            metric.facts[:, SHARE] * self._duals[:, SLOPE],
-            self._table.design.column_sums(1, 1),
-        )
-        gradient.add(slice(0, len(slopes)), slopes[None])
-        self._place(centre, gradient.total()[0], slopes @ metric.facts[:, HEAD:])
+        centre, self._level, self._metric = self.current()[0], level, self._metrics(level)
+        self._place(centre, *self._gradients())
 
-    def _proximal_gap(self) -> float:
-        """The pull towards the centres is a force that the true objective lacks.
 
-        It can gain at most that force times the distance to the optimum. That is taken
-        to be no more than the distance from the constant model, plus a typical margin.
-        """
-        metric, margin = self._metric, self._tolerance.baseline.typical_margin
-        force = np.linalg.norm(metric.head_pull * (self._head - self._head_centre))
-        distance = np.linalg.norm(self._head - self._constant * metric.head_of_intercept)
-        gap = force * (distance + margin * metric.head_per_margin)
-        if self._lasso is not None:
-            forces = metric.proximal_weights * (self._coef - self._coef_centre)
-            gap += np.abs(forces) @ np.maximum(np.abs(self._coef), np.abs(self._coef_centre))
-        return float(gap)
+def sweep_until_done(
+    sweeps: Callable[..., Any],
+    n_rows: int,
+    design: Design,
+    generator: np.random.Generator,
+    n_outputs: int = 1,
+) -> float:
+    """Call a kernel of sweeps over some rows, briefly each time. Return the passes that it made."""
+    cursor, n_visits, budget = kernel.Cursor(n_rows), 0, MOST_PASSES_PER_EPOCH * design.n_rows
+    brief = rows_per_call(0, n_outputs * design.row_entries)
+    while cursor.n_rows and (n_visits < budget or cursor.position):
+        most_visits = min(max(budget - n_visits, cursor.n_rows - cursor.position), brief)
+        *fields, made = sweeps(cursor, most_visits, int(generator.integers(2**62)))
+        cursor, n_visits = kernel.Cursor(*fields), n_visits + made
+    return n_visits / design.n_rows
 
 
 class _Check(Request):
-    """The loss, the curvature and the duality gap of all rows."""
+    """The totals of `dual_gaps` over all rows."""
 
-    def __init__(
-        self, metric: ProximalMetric, datafit: Datafit, duals: Array, model: Array
-    ) -> None:
-        self._facts, self._datafit, self._duals, self.vectors = metric.facts, datafit, duals, model
-        self.gaps = np.empty(len(duals), np.float32)
+    def __init__(self, solver: ProxSDCA, model: Array, negligible: float) -> None:
+        self._solver, self.vectors, self._negligible = solver, model, negligible
 
     def respond(self, table: Table, rows: RowSet, products: Array) -> tuple[Array, list[Array]]:
-        y, gaps = table.targets(self._datafit.output, rows), np.empty(products.shape[1])
-        totals = dual_gaps(
-            y, self._facts[rows], products[0], self._duals[rows], self._datafit.loss.compiled, gaps
-        )
-        self.gaps[rows] = gaps
-        return np.array([*totals, gaps.sum()]), []
+        solver = self._solver
+        given = solver._metric.row_data[rows], products[0], solver._datafit.loss.compiled
+        state = solver.duals[rows], solver._unsettled[rows]
+        return np.array(kernel.dual_gaps(*given, self._negligible, *state)), []

@@ -73,10 +73,7 @@ class Sampling:
         if len(places) <= size:
             return places, boosts
         metric = inverse_or_zero(second) / np.count_nonzero(second)
-        lengths = table.total(
-            lambda slices: [table.design.lengths(part, metric) for part in slices], rows[places]
-        )
-        lengths = np.concatenate(lengths) + 1 / second[-1]
+        lengths = table.lengths(rows[places], metric) + 1 / second[-1]
         kept, further = _drawn(weights[places] * boosts * lengths, size, generator)
         return places[kept], boosts[kept] * further
 
