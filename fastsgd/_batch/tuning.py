@@ -35,7 +35,7 @@ MOST_FACTORED = 8192  # coordinates in one dense factor, which takes half a giga
 MOST_PARTIAL_ENTRIES = 1 << 25  # in the partial factors of all outputs
 VALUES_PER_ROW, VALUES_PER_COLUMN = 5, 10  # that the solver of one problem holds
 WAVE_VALUES = 1 << 24  # that all solvers may hold together: 128 MB
-LEAST_GROUP = 4  # Fewer outputs leave too many of SDCA's lanes idle.
+LEAST_GROUP = 3  # Fewer outputs leave too many of SDCA's lanes idle.
 HANDED_OVER_COLUMNS = 300  # `partial_fit` can use a Gram matrix up to this width.
 
 SAMPLE_ROWS_PER_COLUMN = 6  # A step then cuts the excess sixfold (Marchenko and Pastur, 1967).
