@@ -132,7 +132,7 @@ class ColumnMatrix:
         """Return ``weights @ X``. Empty weights are all one."""
         weights = weights if len(weights) else np.ones(len(self))
         if not self.is_contiguous:
-            return sum(np.einsum("i,ij->j", weights[rows], tile) for rows, tile in self.tiles())
+            return np.sum([weights[rows] @ tile for rows, tile in self.tiles()], axis=0)
         sums, origin = np.zeros((1, self.shape[1])), np.zeros(self.shape[1])
         for rows in self.spans():
             self.add_sums(rows, origin, weights[None, rows], 1, sums)

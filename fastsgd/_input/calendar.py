@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fastsgd._input.columns import distinct
+from fastsgd._input.codes import distinct
 from fastsgd._input.text import TIME_OF_DAY
 from fastsgd._jit.compilation import Array
 

@@ -1,27 +1,22 @@
 """One column of a frame as numbers, codes or times, whatever its library."""
 
 import datetime
-from collections.abc import Callable
 from decimal import Decimal
 from functools import cached_property
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import narwhals as nw
 import numpy as np
 
 from fastsgd._design.column_matrix import is_readable, joined
-from fastsgd._input.text import TIME_OF_DAY, as_times, is_gap, odd_time
+from fastsgd._input.codes import Codes, codes_of
+from fastsgd._input.text import TIME_OF_DAY, as_times, is_gap, odd_number, odd_time
 from fastsgd._jit.compilation import Array
 
-NUMBER, DURATION, DATE, TEXT, CATEGORY, BLANK = (
-    "numbers",
-    "durations",
-    "dates",
-    "text",
-    "categories",
-    "no values",
-)
+# What a column holds, in the words of error messages. Pickles have them too.
+NUMBER, DURATION, DATE = "numbers", "durations", "dates"
+TEXT, CATEGORY, BLANK = "text", "categories", "no values"
 _OBJECT_KINDS = {
     NUMBER: (Real, Decimal, np.bool_),
     DURATION: (datetime.timedelta,),
@@ -30,33 +25,12 @@ _OBJECT_KINDS = {
 }
 _USUAL_ARROW_TYPES = {"string_view": "large_string", "date64[ms]": "date32"}
 _NUMBER_OBJECTS = "floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty"
-# A table with a place for each possible key beats a sort while it is at most this much longer.
-_TABLE_GAIN = 16
-
-
-class Codes(NamedTuple):
-    """Row i holds ``values[codes[i]]``, and some row holds each value. None is a gap."""
-
-    codes: Array
-    values: list[Any]
-
-
-def distinct(keys: Array, limit: int) -> tuple[Array, Array]:
-    """Return the sorted distinct keys, which lie in ``range(limit)``, and each row's rank."""
-    if limit > _TABLE_GAIN * len(keys):
-        return np.unique(keys, return_inverse=True)
-    seen = np.zeros(limit, bool)
-    seen[keys] = True
-    found = np.flatnonzero(seen)
-    places = np.empty(limit, np.min_scalar_type(-len(found)))
-    places[found] = np.arange(len(found))
-    return found, keys.astype(places.dtype) if len(found) == limit else places.take(keys)
 
 
 class Column:
     """A narwhals series with at least one row. Each reading is made once."""
 
-    def __init__(self, series: Any, name: Any) -> None:
+    def __init__(self, series: Any, name: Any, is_enum: bool = False) -> None:
         is_arrow = series.implementation.is_pyarrow()
         if is_arrow and (usual := _USUAL_ARROW_TYPES.get(str(series.to_native().type))):
             series = nw.from_native(series.to_native().cast(usual), series_only=True)
@@ -64,6 +38,8 @@ class Column:
         self._is_pandas = series.implementation.is_pandas_like()
         self.is_sparse = self._is_pandas and hasattr(self._native.dtype, "fill_value")
         self._is_objects = self._is_pandas and self._native.dtype == object
+        # Known without narwhals, which reads all the levels of a type to name it.
+        self._has_categories = is_enum or (self._is_pandas and self._native.dtype == "category")
 
     def __len__(self) -> int:
         return len(self._native)
@@ -75,10 +51,10 @@ class Column:
             return self._kind_of_objects()
         if self.is_sparse and self._native.dtype.subtype.kind in "biufO":
             return NUMBER
-        if _is_coded(self._native):
+        if self._has_categories:
             return CATEGORY
         dtype = self._series.dtype
-        if dtype == nw.Categorical:
+        if dtype in (nw.Categorical, nw.Enum):
             return CATEGORY
         if dtype == nw.String:
             return TEXT
@@ -133,10 +109,11 @@ class Column:
 
     def refusal(self, expected: str) -> ValueError:
         cells = self.codes.values if self.kind in (TEXT, CATEGORY) else []
-        example = f", such as {_odd_number(cells)!r}" if cells else ""
+        example = f", such as {odd_number(cells)!r}" if cells else ""
         return ValueError(
             f"Column {self.name!r} of X holds {self.kind}{example}, but the model was fitted on "
-            f"{expected} there. Convert it, so that it has one type for all rows."
+            f"{expected} there. Convert it to {expected}, or if its values are codes, declare it a "
+            "category and fit again."
         )
 
     @cached_property
@@ -197,19 +174,14 @@ class Column:
     def codes(self) -> Codes:
         """They cost the rows, however many levels the type declares."""
         try:
-            keys, count, values_at = _dictionary(self._series)
-            found, codes = distinct(np.add(keys, 1, dtype=np.intp), count + 1)
-            values = [None] * int(found[0] == 0) + values_at(found[found > 0] - 1)
-            hash(values[-1])  # Arrow gives a dict for an interval.
+            return codes_of(self._series, self._has_categories)
         except (TypeError, NotImplementedError) as error:
             raise self._unreadable() from error
-        return Codes(codes, values)
 
     def declared(self) -> list[Any] | None:
         """Return the levels that its type lists, in their order."""
         if self._is_pandas:
-            is_declared = self._native.dtype == "category"
-            return self._native.array.categories.tolist() if is_declared else None
+            return self._native.array.categories.tolist() if self._has_categories else None
         return list(self._series.dtype.categories) if self._series.dtype == nw.Enum else None
 
     @cached_property
@@ -249,48 +221,6 @@ class Column:
         return _clock_times(series.dt.convert_time_zone(zone), zone)
 
 
-def _is_coded(native: Any) -> bool:
-    """Tell a categorical type of pandas or polars. narwhals would read all its levels to do so."""
-    return type(getattr(native, "dtype", None)).__name__ in (
-        "CategoricalDtype",
-        "Categorical",
-        "Enum",
-    )
-
-
-def _dictionary(series: Any) -> tuple[Array, int, Callable[[Array], list[Any]]]:
-    """Return a column as its library codes it: a key for each row, or -1 for a gap; a bound on
-    the keys; and the function that looks some of them up.
-
-    narwhals has no view of these codes, and finding them again through it takes five times as long.
-    """
-    native = series.to_native()
-    if series.implementation.is_pandas_like():
-        array = native.array
-        keys, values = (array.codes, array.categories) if _is_coded(native) else array.factorize()
-        return keys, len(values), lambda found: values[found].tolist()
-    if series.implementation.is_pyarrow():
-        import pyarrow as pa
-
-        coded = native.dictionary_encode()  # Its chunks' keys may be too narrow for all values.
-        coded = coded.cast(pa.dictionary(pa.int32(), coded.type.value_type)).combine_chunks()
-        keys, values = coded.indices.fill_null(-1).to_numpy(), coded.dictionary
-        return keys, len(values), lambda found: values.take(found).to_pylist()
-    import polars as pl
-
-    if native.null_count() == len(native):
-        return np.full(len(native), -1), 0, list
-    if _is_coded(native):
-        coded = native.to_physical()
-    else:
-        values = native.drop_nulls().unique()
-        coded = native.replace_strict(values, pl.int_range(len(values), eager=True), default=None)
-    keys = coded.cast(pl.Int32).fill_null(-1).to_numpy()
-    rows = np.empty(keys.max() + 2, np.intp)  # Only the places of keys that occur are touched.
-    rows[keys] = np.arange(len(keys))
-    return keys, len(rows), lambda found: native.gather(rows[found]).to_list()
-
-
 def _clock_times(series: Any, zone: str | None) -> Array:
     series = series.dt.replace_time_zone(None) if zone else series
     if series.implementation.is_pandas():  # One backed by Arrow would give objects.
@@ -305,14 +235,3 @@ def zone_refusal(name: Any, zone: str | None, other: str | None) -> ValueError:
         f"Column {name!r} of X holds {given}, but for earlier rows {known}. Convert it, as with "
         "pandas.to_datetime and dt.tz_localize, so that it has one type for all rows."
     )
-
-
-def _odd_number(values: list[Any]) -> Any:
-    """Return a value that is no number, if there is one."""
-    present = [value for value in values if value is not None]
-    for value in present:
-        try:
-            float(value)
-        except (TypeError, ValueError):
-            return value
-    return present[0]

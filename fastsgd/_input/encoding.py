@@ -109,13 +109,16 @@ class Encoding:
         terms = self.terms or [Number(NUMBER, j) for j in range(self.n_columns)]
         if self.is_plain and frame.table is not None:
             return _filled_table(frame, terms)
+        frame.forget_table()  # It would be a second copy.
         check_entries(len(self.interactions), frame.n_rows)
         own = [term.entries(frame[j]) for j, term in enumerate(terms)]
         entries = [entry for some in own for entry in some]
         entries += [
             term.entry(frame, [own[j][0] for j in term.columns]) for term in self.interactions
         ]
-        return assembled(entries, (frame.n_rows, self.width), frame.in_place)
+        dates = (term for term in terms if term.kind == DATE)
+        n_calendar = sum(int(np.sum(term.level_places >= 0)) for term in dates)
+        return assembled(entries, (frame.n_rows, self.width), frame.in_place, n_calendar)
 
     def _runs(self) -> list[tuple[tuple[int, ...], Run]]:
         """Return all coefficients, each run with the columns that it comes from."""

@@ -9,7 +9,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from fastsgd._design.column_matrix import ColumnMatrix, Numbers, is_long
-from fastsgd._input.columns import Column, distinct
+from fastsgd._input.codes import distinct
+from fastsgd._input.columns import Column
 from fastsgd._jit.compilation import Array
 
 _COPIED_AT_ONCE = 1 << 20  # entries
@@ -64,8 +65,18 @@ class Frame:
 
     def __getitem__(self, j: int) -> Column:
         if j not in self._columns:
-            self._columns[j] = Column(self._frame.get_column(self.names[j]), self.names[j])
+            name = self.names[j]
+            self._columns[j] = Column(self._frame.get_column(name), name, name in self._enums)
         return self._columns[j]
+
+    @cached_property
+    def _enums(self) -> set[str]:
+        """The columns of a polars enum type. Asking for their types would cost all their levels."""
+        if self.library != "polars":
+            return set()
+        import polars as pl
+
+        return set(self.native.select(pl.col(pl.Enum)).columns)
 
     def pairs(self, j: int, k: int) -> tuple[Array, Array, Array]:
         """Return each distinct pair's codes in two columns, and the pair that each row holds."""
@@ -83,7 +94,7 @@ class Frame:
 
         For a wide or short frame that is much faster than a column at a time.
         """
-        if (dtype := self._common_type()) is None:
+        if self._enums or (dtype := self._common_type()) is None:
             return None
         shape = self._frame.shape
         if self.in_place and is_long(*shape):
@@ -98,21 +109,21 @@ class Frame:
             table[start : start + step] = values
         return table
 
+    def forget_table(self) -> None:
+        vars(self).pop("table", None)
+
     def _common_type(self) -> Any:
         if self.library == "pandas":
-            types = (
-                self.native.dtypes.tolist()
-            )  # No set: hashing a categorical type reads its levels.
+            types = self.native.dtypes.tolist()
         else:
-            own = self.native.dtypes if self.library == "polars" else self._frame.schema.dtypes()
-            types = [_NUMPY_TYPES.get(type(dtype).__name__) for dtype in own]
+            types = [_NUMPY_TYPES.get(type(dtype)) for dtype in self._frame.schema.dtypes()]
         if not all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in types):
             return None
         return np.float32 if all(np.can_cast(one, np.float32) for one in set(types)) else np.float64
 
 
 _NUMPY_TYPES = {
-    name: np.dtype(name.lower())
+    getattr(nw, name): np.dtype(name.lower())
     for name in ("Float32", "Float64", *(f"{u}Int{n}" for u in ("", "U") for n in (8, 16, 32, 64)))
 }
 

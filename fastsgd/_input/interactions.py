@@ -85,8 +85,8 @@ def pair_keys(frame: Frame, columns: tuple[int, int], sides: list[Any]) -> tuple
     """
     first, second = sides
     if isinstance(first, Indicators) and isinstance(second, Indicators):
-        *found, codes = frame.pairs(*columns)
-        return first.places[found[0]] << _SHIFT | second.places[found[1]], codes
+        in_first, in_second, pairs = frame.pairs(*columns)
+        return first.places[in_first] << _SHIFT | second.places[in_second], pairs
     places = [side.places if isinstance(side, Indicators) else side.place for side in sides]
     codes: Any = next((side.codes for side in sides if isinstance(side, Indicators)), None)
     return np.atleast_1d(places[0] << _SHIFT | places[1]), codes

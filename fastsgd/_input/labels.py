@@ -16,7 +16,7 @@ from fastsgd._jit.matrices import check_sparse_structure
 
 def read_labels(y: Any) -> Any:
     """Return a vector of one type with none missing, or for several columns a `LabelMatrix`."""
-    labels = y if type(y) is np.ndarray or sp.issparse(y) else _as_array(y)
+    labels: Any = y if type(y) is np.ndarray or sp.issparse(y) else _as_array(y)
     if labels.ndim == 2 and labels.shape[1] > 1:
         return _label_matrix(labels)
     if sp.issparse(labels):
@@ -47,7 +47,7 @@ def _label_matrix(y: Any) -> LabelMatrix:
     if values.dtype == object:  # Columns of several types, or of nullable ones.
         is_valid = all(isinstance(v, Real | np.bool_) and v in (0, 1) for v in set(values.flat))
     else:
-        is_valid = values.dtype.kind in "biuf" and np.all((values == 0) | (values == 1))
+        is_valid = values.dtype.kind in "biuf" and bool(np.all((values == 0) | (values == 1)))
     if not is_valid:
         raise ValueError(
             f"y has {y.shape[1]} columns, so it must hold only 0 and 1: a column for each label, "

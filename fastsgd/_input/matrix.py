@@ -25,12 +25,17 @@ class SparseNumbers(NamedTuple):
         return np.bincount(self.rows, self.values, n_rows)
 
 
-def assembled(entries: list[Any], shape: tuple[int, int], in_place: bool) -> Matrix:
-    """Each entry gives a row at most one value. Levels make the matrix sparse."""
+def assembled(
+    entries: list[Any], shape: tuple[int, int], in_place: bool, n_calendar: int
+) -> Matrix:
+    """Each entry gives a row at most one value. Levels make the matrix sparse.
+
+    The ``n_calendar`` levels of dates are too few for that to repay the copy of a long frame.
+    """
     dtype = np.float32 if all(map(_is_exact_in_float32, entries)) else np.float64
     if any(isinstance(entry, SparseNumbers) for entry in entries):
         return _from_non_zeros(entries, shape, dtype)
-    if in_place and is_long(*shape) and shape[1] <= _DENSE_GAIN * len(entries):
+    if in_place and is_long(*shape) and shape[1] - n_calendar <= _DENSE_GAIN * len(entries):
         return ColumnMatrix(entries, shape, dtype)
     if all(isinstance(entry, Numbers) for entry in entries):
         return _cells(sorted(entries, key=lambda entry: entry.place), shape[0], dtype, None)[0]
@@ -96,7 +101,7 @@ def _from_non_zeros(entries: list[Any], shape: tuple[int, int], dtype: Any) -> M
             values = np.ones(len(rows), bool) if entry.values is None else entry.values[rows]
             places = places[rows]
         parts.append((rows, places, values))
-    rows, places, values = zip(*parts, strict=True)
+    all_rows, all_places, all_values = zip(*parts, strict=True)
     index_type = np.int32 if max(shape) < 2**31 else np.int64
-    where = np.concatenate(rows, dtype=index_type), np.concatenate(places, dtype=index_type)
-    return as_matrix(sp.coo_array((np.concatenate(values, dtype=dtype), where), shape))
+    where = tuple(np.concatenate(axis, dtype=index_type) for axis in (all_rows, all_places))
+    return as_matrix(sp.coo_array((np.concatenate(all_values, dtype=dtype), where), shape))

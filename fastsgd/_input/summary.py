@@ -1,7 +1,7 @@
 """What some rows show of each column of a frame. Those of chunks add up to that of the table."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -18,6 +18,7 @@ from fastsgd._input.columns import (
     zone_refusal,
 )
 from fastsgd._input.frames import Frame
+from fastsgd._input.text import is_gap, odd_number, odd_time
 from fastsgd._jit.compilation import Array
 
 _ROUNDING = 1e-11  # A mean of many numbers is off by less than this share of itself.
@@ -36,23 +37,11 @@ class Mean(NamedTuple):
         mean = total / weight
         return cls(sample if math.isclose(mean, sample, rel_tol=_ROUNDING) else mean, weight)
 
-    @classmethod
-    def of(cls, values: Array, weights: Array) -> Self:
-        weight = weights.sum() if len(weights) else len(values)
-        sample = values[0] if len(values) else 0
-        return cls.from_total(float(_total(values, weights)), float(weight), float(sample))
-
     def merged(self, other: Self) -> "Mean":
         if not (self.weight and other.weight):
             return self if self.weight else other
         weight = self.weight + other.weight
         return Mean(self.value + (other.value - self.value) * (other.weight / weight), weight)
-
-
-def _total(values: Array, weights: Array) -> Any:
-    if len(weights):
-        return np.einsum("i,i...->...", weights, values)  # It makes no float64 copy.
-    return np.einsum("i...->...", values, dtype=np.float64)
 
 
 @dataclass(slots=True)
@@ -80,9 +69,13 @@ class ColumnSummary:
             self.kind = CATEGORY
         elif self.kind != other.kind:
             first, second = sorted([self.kind, other.kind])
+            cells = [value for value in self.values if not is_gap(value)]
+            odd = odd_time if DATE in (first, second) else odd_number
+            example = f", with cells like {odd(cells)!r}" if cells else ""
             raise ValueError(
-                f"Column {self.name!r} of X holds {first} in some chunks and {second} "
-                "in others. Give it the same type in all of them."
+                f"Column {self.name!r} of X holds {first} in some chunks and {second} in others"
+                f"{example}. Convert it to one type in all of them, or if its values are codes, "
+                "declare it a category."
             )
         if self.zone != other.zone:
             raise zone_refusal(self.name, other.zone, self.zone)
@@ -120,7 +113,7 @@ def _means_without_gaps(frame: Frame, weights: Array) -> dict[int, Mean]:
     if (table := frame.table) is None:
         return {}
     totals = _total(table, weights) if isinstance(table, np.ndarray) else table.totals(weights)
-    weight = float(weights.sum()) if len(weights) else float(frame.n_rows)
+    weight = _weight(weights, frame.n_rows)
     pairs = enumerate(zip(totals.tolist(), table[np.zeros(1, int)][0].tolist(), strict=True))
     return {
         j: Mean.from_total(total, weight, first) for j, (total, first) in pairs if total == total
@@ -128,38 +121,49 @@ def _means_without_gaps(frame: Frame, weights: Array) -> dict[int, Mean]:
 
 
 def _summary(column: Column, weights: Array, term: Any) -> ColumnSummary:
-    is_new, kind = term.kind == BLANK, term.kind
-    order = column.declared() if is_new and column.kind == CATEGORY else None
-    if kind in (TEXT, CATEGORY) or order:
-        kind = CATEGORY if order else kind
-        if not is_new:
-            term.check_type(column)
+    seen = ColumnSummary(column.name, term.kind, len(column))
+    if term.kind in (TEXT, CATEGORY):
+        term.check_type(column)
+    elif term.kind == BLANK and column.kind == CATEGORY and (order := column.declared()):
+        seen.kind, seen.order = CATEGORY, order
     elif column.is_blank:
-        values = column.codes.values if column.kind in (TEXT, CATEGORY) else [None]
-        return ColumnSummary(column.name, BLANK, len(column), True, values=dict.fromkeys(values))
-    elif is_new:
-        kind = DATE if column.kind == TEXT and column.times else column.kind
-    summary = ColumnSummary(column.name, kind, len(column), order=order)
-    if kind in (TEXT, CATEGORY):
-        summary.values = dict.fromkeys([*(order or ()), *column.codes.values])
-        return summary
-    if kind == DATE:
-        summary.zone = column.times[1] if is_new and column.times else term.zone
-        times = column.times_in(summary.zone)
-        summary.cycles = Cycles.of(times[weights > 0] if len(weights) else times, summary.zone)
-        values = days_since_1970(times)
-    elif column.kind != kind:
-        raise column.refusal(kind)
+        blanks = column.codes.values if column.kind in (TEXT, CATEGORY) else [None]
+        return replace(seen, kind=BLANK, has_gaps=True, values=dict.fromkeys(blanks))
+    elif term.kind == BLANK:
+        seen.kind = DATE if column.kind == TEXT and column.times else column.kind
+
+    if seen.kind in (TEXT, CATEGORY):
+        seen.values = dict.fromkeys([*(seen.order or ()), *column.codes.values])
+    elif seen.kind == DATE:
+        seen.zone = column.times[1] if term.kind == BLANK and column.times else term.zone
+        times = column.times_in(seen.zone)
+        seen.cycles = Cycles.of(times[weights > 0] if len(weights) else times, seen.zone)
+        seen.mean, seen.has_gaps = _mean_and_gaps(days_since_1970(times), weights)
+    elif column.kind != seen.kind:
+        raise column.refusal(seen.kind)
     elif column.is_sparse:
         rows, values = column.non_zeros
-        weight = float(weights.sum()) if len(weights) else len(column)
         total = _total(values, weights[rows] if len(weights) else weights)
-        summary.mean = Mean.from_total(float(total), weight, 0.0)
-        return summary
+        seen.mean = Mean.from_total(float(total), _weight(weights, len(column)), 0.0)
     else:
-        values = joined(column.numbers)
-    if values.dtype.kind == "f" and (gaps := np.isnan(values)).any():
-        summary.has_gaps, present = True, ~gaps
+        seen.mean, seen.has_gaps = _mean_and_gaps(joined(column.numbers), weights)
+    return seen
+
+
+def _mean_and_gaps(values: Array, weights: Array) -> tuple[Mean, bool]:
+    present = ~np.isnan(values)
+    if has_gaps := not present.all():
         values, weights = values[present], weights[present] if len(weights) else weights
-    summary.mean = Mean.of(values, weights)
-    return summary
+    total, sample = float(_total(values, weights)), float(values[0]) if len(values) else 0.0
+    return Mean.from_total(total, _weight(weights, len(values)), sample), has_gaps
+
+
+def _total(values: Array, weights: Array) -> Any:
+    """Return ``weights @ values`` in float64, without a copy. Empty weights are all one."""
+    if len(weights):
+        return np.einsum("i,i...->...", weights, values)
+    return np.einsum("i...->...", values, dtype=np.float64)
+
+
+def _weight(weights: Array, n_rows: int) -> float:
+    return float(weights.sum() if len(weights) else n_rows)

@@ -68,7 +68,7 @@ def warn_of_batch(column: Column, lack: str) -> None:
 class Blank:
     """A column that has had no value. It says only that, until values show what it is."""
 
-    missing: int | None = None
+    missing: Any = None  # the place of its coefficient, once it has seen rows
     kind = BLANK
 
     def extended(self, seen: ColumnSummary, free: Iterator[int]) -> Self:

@@ -136,6 +136,17 @@ def odd_time(values: Collection[Any]) -> Any:
     return texts[zones.index("none") if "none" in zones else zones.index(zones[-1])]
 
 
+def odd_number(values: list[Any]) -> Any:
+    """Return a value that is no number, if there is one."""
+    present = [value for value in values if value is not None]
+    for value in present:
+        try:
+            float(value)
+        except (TypeError, ValueError):
+            return value
+    return present[0]
+
+
 def refuse_measurements(name: Any, values: Collection[Any], n_rows: int) -> None:
     """Refuse the distinct values of a text column, if as levels they would lose their meaning."""
     sample = (str(value).strip() for value in islice(values, 0, None, len(values) // _SAMPLE + 1))

@@ -102,7 +102,6 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_the_matrix_is_that_made_by_hand(form, in_place, monkeypatch):
     monkeypatch.setattr(column_matrix, "COPIED_ENTRIES", 0)
-    monkeypatch.setattr("fastsgd._input.matrix._DENSE_GAIN", 9)
     own = reader()
     block = own.source(FORMS[form](), y, None, in_place).block
     assert isinstance(block.X, column_matrix.ColumnMatrix) == in_place
