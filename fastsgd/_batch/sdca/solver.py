@@ -132,23 +132,26 @@ class ProxSDCA:
         gap = abs(row_gap - lead) + proximal_gap
         if not math.isfinite(gap):
             self.verdict = Verdict.STALLED
-        elif gap <= allowed and self._is_proved(model, loss, row_gap, allowed + lead):
-            self.verdict = Verdict.CONVERGED
-        else:
-            # If only the proof failed, the estimate was too low, and the aim must fall further.
-            least_aim = allowed / 2 if gap > allowed else min(allowed, self._aim) / 2
-            self._aim = max(least_aim, row_gap / CUT_PER_EPOCH)
-            self._balance(proximal_gap, row_gap, allowed)
+            return
+        least_aim = allowed / 2
+        if gap <= allowed:
+            proved = self._proved_gap(model, loss, row_gap, allowed + lead)
+            if proved <= allowed + lead:
+                self.verdict = Verdict.CONVERGED
+                return
+            proximal_gap, least_aim = proved - row_gap, min(allowed, self._aim) / 2
+        self._aim = max(least_aim, row_gap / CUT_PER_EPOCH)
+        self._balance(proximal_gap, row_gap, allowed)
 
-    def _is_proved(self, model: Array, loss: float, row_gap: float, allowed: float) -> bool:
+    def _proved_gap(self, model: Array, loss: float, row_gap: float, allowed: float) -> float:
+        """Return a true duality gap. It takes a pass only if that could bring it within bounds."""
         margin = self._tolerance.baseline.typical_margin
         slopes = FeasibleSlopes(self._metric, self.duals, self._head[WEIGHTS], margin)
-        if not row_gap + slopes.price <= allowed:
-            return False
         # The cuts move the weights of the tail by at most their reach, in the norm of L2.
-        if self._lasso is None and row_gap + slopes.price + slopes.reach**2 / 2 <= allowed:
-            return True
-        return slopes.gap(self._objective, model, loss, row_gap) <= allowed
+        gap = row_gap + slopes.price + slopes.reach**2 / 2
+        if self._lasso is None and (gap <= allowed or row_gap + slopes.price > allowed):
+            return gap
+        return slopes.gap(self._objective, model, loss, row_gap)
 
     def _negligible(self, aim: float) -> float:
         return self._skipped_share * aim / len(self.duals)
