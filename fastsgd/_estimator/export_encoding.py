@@ -1,15 +1,14 @@
 """The encoding of a frame as a scikit-learn transformer, which skl2onnx can also convert."""
 
-from collections.abc import Callable
 from functools import partial
-from operator import itemgetter, methodcaller
+from operator import invert, itemgetter, methodcaller
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 from sklearn.compose import ColumnTransformer
 from sklearn.impute import SimpleImputer
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import Binarizer, FunctionTransformer, OneHotEncoder, StandardScaler
 
 from fastsgd._input.columns import BLANK, DATE, DURATION, NUMBER
@@ -18,16 +17,6 @@ from fastsgd._input.levels import Levels
 from fastsgd._input.text import GAP_SPELLINGS, loose_key
 
 _GAP_MARK = float(np.finfo(np.float32).max)  # ONNX computes in float32.
-_AS_SERIES = nw.from_native, itemgetter((slice(None), 0))
-_AS_FLOATS = *_AS_SERIES, methodcaller("cast", nw.Float64), methodcaller("to_numpy"), np.atleast_2d
-_AS_TEXT = (
-    *_AS_SERIES,
-    methodcaller("cast", nw.String),
-    methodcaller("fill_null", ""),
-    methodcaller("to_list"),
-    partial(np.array, dtype=str, ndmin=2),
-    np.strings.strip,
-)
 
 
 def encoder(encoding: Encoding) -> tuple[ColumnTransformer, list[int]]:
@@ -100,21 +89,24 @@ def _level_encoder(term: Levels, name: str) -> tuple[Any, list[int]]:
     if term.is_renamed or any(type(level) is int and abs(level) > 1 << 53 for level in levels):
         fault = "has levels that are neither text nor numbers that a float holds"
         raise _refusal(name, fault, "Convert the column to text and fit again")
-    functions: tuple[Callable[..., Any], ...]
     places: dict[Any, int]
     if levels and not any(type(level) is str for level in levels):
         places = {float(level): known[level] for level in sorted(levels)}
         places |= {np.nan: known[None]} if None in known else {}
-        functions, categories = _AS_FLOATS, np.array(list(places))
+        reading, categories = _cells(methodcaller("cast", nw.Float64)), np.array(list(places))
     else:
-        places, functions = _spellings(term, name), _AS_TEXT
+        places, reading = _spellings(term, name), _stripped_text()
         folded = {text.lower(): place for text, place in places.items()}
         if all(folded[text.lower()] == place for text, place in places.items()):
-            places, functions = places | folded, (*functions, np.strings.lower)
+            places, reading = places | folded, _chain(reading, np.strings.lower)
         categories = np.array(list(places), object)
     one_hot = OneHotEncoder(categories=[categories], handle_unknown="ignore")
     one_hot.set_output(transform="default").fit(categories[:1, None])
-    return make_pipeline(_reading(*functions, np.transpose), one_hot), list(places.values())
+    # skl2onnx refuses a step with a `func`. Its inputs are typed tensors that need no reading,
+    # so it is shown a step without one, which it converts to the identity.
+    step = FunctionTransformer(feature_names_out="one-to-one")
+    step.transform = reading.set_output(transform="default").transform
+    return make_pipeline(step, one_hot), list(places.values())
 
 
 def _spellings(term: Levels, name: str) -> dict[str, int]:
@@ -132,13 +124,21 @@ def _spellings(term: Levels, name: str) -> dict[str, int]:
     return places
 
 
-def _reading(*functions: Callable[..., Any]) -> FunctionTransformer:
-    """Return a step that reads a column through these library functions.
+def _chain(*steps: Any) -> Any:
+    """Return a pipeline. Its functions are those of libraries, so that it needs no fastsgd."""
+    return make_pipeline(*(FunctionTransformer(s) if callable(s) else s for s in steps))
 
-    skl2onnx refuses a step with a ``func``. Its inputs are typed tensors that need no reading,
-    so it is shown a step without one, which it converts to the identity.
-    """
-    chain = make_pipeline(*map(FunctionTransformer, functions)).set_output(transform="default")
-    step = FunctionTransformer(feature_names_out="one-to-one")
-    step.transform = chain.transform
-    return step
+
+def _cells(*series_methods: Any) -> Any:
+    """Return the pipeline from a frame of one column, in any library, to an array of one."""
+    as_series = nw.from_native, itemgetter((slice(None), 0))
+    return _chain(*as_series, *series_methods, methodcaller("to_numpy"), itemgetter(np.s_[:, None]))
+
+
+def _stripped_text() -> Any:
+    """Gaps become empty: text times False. pandas 2 would cast them to "None" or "nan"."""
+    text = _cells(methodcaller("cast", nw.String), methodcaller("fill_null", ""))
+    is_present = _cells(methodcaller("is_null"), invert)
+    both = make_union(_chain(text, partial(np.asarray, dtype=object)), is_present)
+    product = partial(np.prod, axis=1, keepdims=True)
+    return _chain(both, product, partial(np.asarray, dtype=str), np.strings.strip)

@@ -53,6 +53,8 @@ class Column:
             return NUMBER
         if self._has_categories:
             return CATEGORY
+        if self._pandas_zone or self._is_periods:  # narwhals does not know all zones.
+            return DATE
         dtype = self._series.dtype
         if dtype in (nw.Categorical, nw.Enum):
             return CATEGORY
@@ -60,13 +62,17 @@ class Column:
             return TEXT
         if dtype.is_numeric() or dtype == nw.Boolean:
             return NUMBER
-        if dtype.is_temporal() or self._is_periods:
+        if dtype.is_temporal():
             return DURATION if dtype == nw.Duration else DATE
         if self._series.null_count() == len(self):
             return BLANK
         if self._is_pandas and self._native.dtype.kind in "biuf":  # as big-endian ones are
             return NUMBER
         raise self._unreadable()
+
+    @property
+    def _pandas_zone(self) -> Any:
+        return getattr(self._native.dtype, "tz", None) if self._is_pandas else None
 
     @property
     def _is_periods(self) -> bool:
@@ -152,10 +158,8 @@ class Column:
     def _seconds(self) -> Array:
         if self._is_objects:
             spans = np.array(self.codes.values, "m8[us]").take(self.codes.codes)
-        elif self._is_pandas:
-            spans = self._native.astype(f"m8[{self._series.dtype.time_unit}]").to_numpy()
         else:
-            spans = self._series.to_numpy()
+            spans = _numpy_times(self._series, "m8")
         return spans / np.timedelta64(1, "s")
 
     @cached_property
@@ -193,7 +197,7 @@ class Column:
         if self.kind == DATE and not self._is_objects and series.dtype != nw.Time:
             if series.dtype == nw.Date:
                 series = series.cast(nw.Datetime("us"))
-            zone = series.dtype.time_zone
+            zone = str(self._pandas_zone) if self._pandas_zone else series.dtype.time_zone
             return _clock_times(series, zone), zone
         read = as_times(self.codes.values) if self.kind in (DATE, TEXT, CATEGORY) else None
         if read is None and self.kind == DATE:
@@ -223,9 +227,15 @@ class Column:
 
 def _clock_times(series: Any, zone: str | None) -> Array:
     series = series.dt.replace_time_zone(None) if zone else series
-    if series.implementation.is_pandas():  # One backed by Arrow would give objects.
-        return series.to_native().astype("M8[us]").to_numpy()
-    return series.to_numpy().astype("M8[us]", copy=False)
+    return _numpy_times(series, "M8").astype("M8[us]", copy=False)
+
+
+def _numpy_times(series: Any, kind: str) -> Array:
+    """Convert dates or durations. ``to_numpy`` gives objects for some, and crashes polars 1.0."""
+    dtype = f"{kind}[{series.dtype.time_unit}]"
+    if series.implementation.is_pandas_like():
+        return series.to_native().astype(dtype).to_numpy()
+    return series.cast(nw.Int64).fill_null(np.iinfo(np.int64).min).to_numpy().view(dtype)
 
 
 def zone_refusal(name: Any, zone: str | None, other: str | None) -> ValueError:

@@ -90,7 +90,7 @@ FORMS = {
     "objects": lambda: FRAME.astype(object),
     "nanoseconds": lambda: FRAME.astype({"when": "M8[ns]", "wait": "m8[ns]"}),
     "ISO text": lambda: FRAME.assign(when=FRAME["when"].dt.strftime("%Y-%m-%d %H:%M")),
-    "a time zone": lambda: FRAME.assign(when=FRAME["when"].dt.tz_localize("Asia/Tokyo")),
+    "a time zone": lambda: FRAME.assign(when=FRAME["when"].dt.tz_localize("dateutil/Asia/Tokyo")),
     "arrow-backed": lambda: pa.table(FRAME).to_pandas(types_mapper=pd.ArrowDtype),
     "polars": lambda: pl.from_pandas(FRAME),
     "polars with NaN": lambda: pl.from_pandas(FRAME, nan_to_null=False),
