@@ -90,7 +90,9 @@ FORMS = {
     "objects": lambda: FRAME.astype(object),
     "nanoseconds": lambda: FRAME.astype({"when": "M8[ns]", "wait": "m8[ns]"}),
     "ISO text": lambda: FRAME.assign(when=FRAME["when"].dt.strftime("%Y-%m-%d %H:%M")),
-    "a time zone": lambda: FRAME.assign(when=FRAME["when"].dt.tz_localize("dateutil/Asia/Tokyo")),
+    "a time zone": lambda: FRAME.assign(
+        when=FRAME["when"].dt.tz_localize(datetime.timezone(datetime.timedelta(hours=9)))
+    ),
     "arrow-backed": lambda: pa.table(FRAME).to_pandas(types_mapper=pd.ArrowDtype),
     "polars": lambda: pl.from_pandas(FRAME),
     "polars with NaN": lambda: pl.from_pandas(FRAME, nan_to_null=False),
@@ -269,7 +271,7 @@ def test_dates_and_times_are_the_same_in_each_library(values):
 def test_the_same_instants_in_another_zone_predict_the_same():
     local = FRAME["when"].dt.tz_localize("UTC").dt.tz_convert("America/New_York").to_frame()
     model, utc = SGDRegressor().fit(local, y), local["when"].dt.tz_convert("UTC").to_frame()
-    text = local["when"].dt.strftime("%Y-%m-%dT%H:%M%z").to_frame()
+    text = local["when"].dt.strftime("%Y-%m-%dT%H:%M%z").fillna("").to_frame()
     for same in (utc, pl.from_pandas(utc), pa.table(utc), text, pl.from_pandas(text)):
         assert_array_equal(model.predict(same), model.predict(local))
     for other, message in [
