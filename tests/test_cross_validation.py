@@ -32,8 +32,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from support import one_hot_table, parameters_of, plain_table, raw_table
 
 from fastsgd import SGDClassifier, SGDClassifierCV, SGDRegressor, SGDRegressorCV
-from fastsgd._batch.path.iterative import IterativePath
-from fastsgd._batch.path.lagging import SharedSample
+from fastsgd._batch.path.iterative import IterativePath, SharedSample
 from fastsgd._design.column_matrix import COPIED_ENTRIES
 from fastsgd.losses import REGRESSION_LOSSES, get_loss
 

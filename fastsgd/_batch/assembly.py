@@ -149,7 +149,8 @@ class Assembly:
             group = Group(self.objective, self._problem.loss, self._metric(0), seeds)
         return self._groups.setdefault(k // LANES, group)
 
-    def newton(self, k: int, start: Array | None) -> Task[Newton]:
+    def newton(self, k: int, start: Array | Iterate | None) -> Task[Newton]:
+        """``start`` is a model, or one that has been measured already."""
         is_warm, datafit, baseline = start is not None, self._datafit(k), self.baselines[k]
         smoothing = smoothing_for(self.objective, baseline, datafit)
         datafit = smoothing.first(datafit)
@@ -171,9 +172,11 @@ class Assembly:
         return solver
 
     def _first_point(
-        self, k: int, datafit: Datafit, start: Array | None
+        self, k: int, datafit: Datafit, start: Array | Iterate | None
     ) -> Task[tuple[Iterate, Tolerance]]:
         """Begin at the start, unless the constant model is far better."""
+        if isinstance(start, Iterate):
+            return start, (yield from self._tolerance(k, None))
         if start is not None:
             point, tolerance = (
                 (yield from self._iterate(k, datafit, start)),

@@ -1,21 +1,48 @@
 """The path for any loss: each alpha starts from the last, and the folds share their passes."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from fastsgd._batch import tuning
 from fastsgd._batch.assembly import Assembly, ProblemSolver
-from fastsgd._batch.options import AutomaticOptions, Verdict
+from fastsgd._batch.newton.preconditioners.base import Preconditioner
+from fastsgd._batch.newton.preconditioners.building import Builder
+from fastsgd._batch.options import AutomaticOptions, Method, Verdict
 from fastsgd._batch.path.folds import Fold
-from fastsgd._batch.path.lagging import SharedSample, share_samples
 from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
+from fastsgd._objective.objective import Iterate, Moments
 from fastsgd._objective.passes import Task, run
-from fastsgd._objective.penalty import Problem
+from fastsgd._objective.penalty import Penalty, Problem
+from fastsgd._objective.requests import Snapshot
 
 # From some training rows to their problem at an alpha of one: column spreads differ by fold.
 ProblemOf: TypeAlias = Callable[[Dataset], Problem]
+
+_MOST_KEPT_ENTRIES = 1 << 22  # Every output may hold a sample of this size.
+_MOST_LOANS = 6  # A fit that needs more steps is better off with samples of its own.
+
+
+class _Solution(NamedTuple):
+    """What one alpha leaves to the next."""
+
+    model: Array
+    penalty: Penalty
+    duals: Array | None  # From SDCA.
+    point: Iterate | None  # From Newton's method.
+
+    def start_under(self, penalty: Penalty) -> Array | Iterate:
+        """A smooth loss has the same gradient under any penalty, so that needs no new pass."""
+        if (point := self.point) is None or point.datafit.loss.is_piecewise:
+            return self.model
+        rise = penalty.value(self.model) - self.penalty.value(self.model)
+        gradient = point.gradient + (penalty.l2 - self.penalty.l2) * self.model
+        return replace(
+            point, objective=point.objective + rise, value=point.value + rise, gradient=gradient
+        )
 
 
 class IterativePath:
@@ -32,31 +59,88 @@ class IterativePath:
 
     def models(self, alphas: Array) -> Iterator[Array]:
         """Yield, for each alpha, the model of each fold."""
-        starts: Sequence[Array | None] = [None] * len(self._folds)
-        self.converged = True
-        samples = [SharedSample() for _ in range(self._folds[0].training.n_outputs)]
+        dataset, self.converged = self._folds[0].training, True
+        samples = [SharedSample() for _ in range(dataset.n_outputs)]
+        solutions: dict[tuple[int, int], _Solution] = {}
         for alpha in alphas:
-            tasks = []
-            for fold, problem, start in zip(self._folds, self._problems, starts, strict=True):
+            tasks = {}
+            for number, (fold, problem) in enumerate(zip(self._folds, self._problems, strict=True)):
                 problem = problem._replace(penalty=problem.penalty.times(alpha))
                 assembly = Assembly(fold.training, problem, self._options)
-                share_samples(assembly, samples, self._options.seed)
-                count = assembly.n_problems
-                parts = [None] * count if start is None else np.split(start, count)
-                tasks += [fold.own(self._solve(assembly, k, part)) for k, part in enumerate(parts)]
-            models = np.vstack(run(self._folds[0].training.source, tasks))
-            starts = np.split(models, len(self._folds))
-            yield np.array(starts)
+                _share_samples(assembly, samples, self._options.seed)
+                for k in range(assembly.n_problems):
+                    last = solutions.pop((number, k), None)
+                    tasks[number, k] = fold.own(self._solve(assembly, k, last))
+            solutions = dict(zip(tasks, run(dataset.source, tasks.values()), strict=True))
+            models = np.vstack([solution.model for solution in solutions.values()])
+            yield models.reshape(len(self._folds), dataset.n_outputs, -1)
 
-    def _solve(self, assembly: Assembly, k: int, start: Array | None) -> Task[Array]:
-        dataset, problem = assembly.dataset, assembly.costs.problem
-        # SDCA cannot use a start, nor share its sweeps. On dense rows that outweighs its speed.
-        by_newton = not (dataset.sparse or problem.loss.is_piecewise)
-        make = assembly.newton if by_newton else assembly.solver
-        solver: ProblemSolver = yield from make(k, start)
+    def _solve(self, assembly: Assembly, k: int, last: _Solution | None) -> Task[_Solution]:
+        penalty, solver = assembly.objective.penalty, (yield from self._solver(assembly, k, last))
         for _ in range(self._max_epochs):
             yield from solver.epoch()
             if solver.verdict is not Verdict.GO_ON:
                 break
         self.converged &= solver.verdict is Verdict.CONVERGED
-        return solver.model
+        return _Solution(solver.model, penalty, solver.duals, getattr(solver, "point", None))
+
+    def _solver(self, assembly: Assembly, k: int, last: _Solution | None) -> Task[ProblemSolver]:
+        # Folds cannot share the sweeps of SDCA. On dense rows that outweighs its speed.
+        may_sweep = assembly.dataset.sparse or assembly.costs.problem.loss.is_piecewise
+        if may_sweep and assembly.plan.method is Method.SDCA:
+            return assembly.solver(k, last and last.model, last and last.duals)
+        return assembly.newton(k, last and last.start_under(assembly.objective.penalty))
+
+
+@dataclass
+class SharedSample:
+    """One problem's latest sampled Hessians, and the diagonals that they stand for.
+
+    Neighbouring folds and alphas have much the same.
+    """
+
+    grams: Array | None = None
+    diagonals: Array | None = None
+
+    def rescaled_to(self, diagonals: Array) -> Array | None:
+        """Return a copy that stands for these diagonals, if they are like its own."""
+        own = self.diagonals
+        if self.grams is None or own is None or own.shape != diagonals.shape:
+            return None
+        if np.any(diagonals[own == 0]) or not tuning.mostly_agree(diagonals, own):
+            return None
+        roots = np.sqrt(np.where(own > 0, diagonals / own, 1.0))
+        return self.grams * roots[:, None] * roots[..., None]
+
+
+class _BorrowingBuilder(Builder):
+    def __init__(self, assembly: Assembly, seed: int, sample: SharedSample) -> None:
+        super().__init__(assembly.objective, assembly.costs, seed, assembly.shared)
+        self._sample, self._loans_left = sample, _MOST_LOANS
+
+    def improve(self, failed: Preconditioner) -> None:
+        self._loans_left = 0
+        super().improve(failed)
+
+    def _grams(
+        self, snapshot: Snapshot, moments: Moments, heads: Array
+    ) -> Task[tuple[Array, bool]]:
+        if len(heads) < len(snapshot.model):  # One factor for all classes is small, and cheap.
+            return (yield from super()._grams(snapshot, moments, heads))
+        diagonals = np.take_along_axis(moments.second, heads, axis=1)
+        if self._loans_left and (grams := self._sample.rescaled_to(diagonals)) is not None:
+            self._loans_left -= 1
+            return grams, False
+        grams, exact = yield from super()._grams(snapshot, moments, heads)
+        if (len(grams) > 1 or not exact) and grams.size <= _MOST_KEPT_ENTRIES:
+            self._sample.grams, self._sample.diagonals = grams.copy(), diagonals
+        return grams, exact
+
+
+def _share_samples(assembly: Assembly, samples: list[SharedSample], seed: int) -> None:
+    """Let an assembly borrow samples, if its steps are corrected with the true Hessian."""
+    costs = assembly.costs
+    is_corrected = costs.suits_svrg or (costs.n_coupled > 1 and costs.problem.penalty.is_smooth)
+    if is_corrected and not costs.problem.loss.constant_hessian:
+        own = samples[: assembly.n_problems]
+        assembly.builders = [_BorrowingBuilder(assembly, seed, sample) for sample in own]
