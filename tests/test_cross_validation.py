@@ -260,9 +260,9 @@ def test_far_out_rows_do_not_choose_a_model_that_explains_nothing(options):
 
 
 def test_scorer_of_probabilities_on_folds_that_lack_a_class():
-    labels, cv = np.append(LABELS[:-1], 3), KFold(3)
-    model = SGDClassifierCV("multinomial", alphas=3, cv=cv, scoring="neg_log_loss").fit(X, labels)
-    by_loss = SGDClassifierCV("multinomial", alphas=3, cv=cv).fit(X, labels)
+    labels, search = np.append(LABELS[:-1], 3), {"alphas": [1, 0.01], "cv": KFold(3)}
+    model = SGDClassifierCV("multinomial", scoring="neg_log_loss", **search).fit(X, labels)
+    by_loss = SGDClassifierCV("multinomial", **search).fit(X, labels)
     assert_allclose(model.cv_scores_[:, :2], by_loss.cv_scores_[:, :2], rtol=1e-3)
 
 
@@ -288,6 +288,19 @@ def test_metadata_routing():
         model.cv.set_split_request(groups="families")
         assert_array_equal(model.fit(X, y, WEIGHTS, families=groups).cv_scores_, expected)
         assert SGDRegressorCV(alphas=2).fit(X, y, WEIGHTS).cv_scores_.shape == (2, 5)
+
+
+@pytest.mark.parametrize("container", [np.asarray, sp.csr_array])
+@pytest.mark.parametrize("loss", ["hinge", "log_loss"])
+def test_labels_add_up_their_scores(loss, container):
+    Y = np.column_stack([y > 50, X[:, 1] > np.median(X[:, 1]), LABELS == 0]).astype(int)
+    options = {"alphas": [0.1, 0.01], "cv": KFold(3), "tol": 1e-8}
+    model = SGDClassifierCV(loss, **options | {"cv": 3}).fit(X, container(Y))
+    each = [SGDClassifierCV(loss, **options).fit(X, column) for column in Y.T]
+    assert_allclose(model.cv_scores_, sum(one.cv_scores_ for one in each), rtol=1e-3)
+    assert_allclose(model.coef_path_, np.hstack([one.coef_path_ for one in each]), rtol=1e-2)
+    model.set_params(scoring="f1_micro").fit(X, container(Y))
+    assert np.all(model.cv_scores_[1] > 0.8)
 
 
 def test_folds_without_weight_do_not_count():
