@@ -11,6 +11,7 @@ from benchmarks.support.sizes import use_quick_sizes
 
 _MODULES = (
     "epochs",
+    "loops",
     "fits",
     "shapes",
     "classification",

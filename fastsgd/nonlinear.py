@@ -13,8 +13,17 @@ from fastsgd._estimator.settings import check_parameter, draw_seed
 from fastsgd._input.inputs import read_numbers
 from fastsgd._jit.compilation import Array
 from fastsgd._sgd.blow_up import BLOW_UP
-from fastsgd._sgd.epochs import Span
-from fastsgd._sgd.examples import ExampleDescent
+from fastsgd._sgd.epochs import Span, span_of
+from fastsgd._sgd.examples import ExampleDescent, Examples, Measurement
+from fastsgd._sgd.finishing import (
+    MOST_CORRELATED,
+    QuasiNewton,
+    least_statistic_nearby,
+    natural_units,
+    score_statistic,
+    with_linear_parts_solved,
+)
+from fastsgd._sgd.gradient_check import check_gradient
 from fastsgd._sgd.optimizers import OPTIMIZERS
 from fastsgd._sgd.plateau import Pace
 from fastsgd._sgd.shuffle import Shuffle
@@ -35,6 +44,9 @@ _LARGEST_BATCH, _UPDATES_PER_EPOCH = 32, 10
 _PATIENT_EPOCHS, _PATIENT_UPDATES = 5, 2000
 _MAX_EPOCHS, _MAX_PATIENCES = 1000, 100
 _PROBE_ROWS = 1024
+_DEFAULT_TOL = 1e-4
+# Under "auto", the stochastic steps hand over once they gain less than this share of the loss.
+_ROUGH_TOL = 1e-2
 _DEALT_ROWS, _HAND = range(1 << 12, (1 << 18) + 1), 16
 
 
@@ -44,6 +56,7 @@ def minimize(
     X: Any,
     y: Any,
     *,
+    active: Any = None,
     learning_rate: str | Schedule = "auto",
     eta0: float | None = None,
     power_t: float | None = None,
@@ -51,7 +64,7 @@ def minimize(
     momentum: float = 0.9,
     batch_size: int | str | None = "auto",
     max_iter: int | None = None,
-    tol: float | None = 1e-4,
+    tol: float | None = _DEFAULT_TOL,
     n_iter_no_change: int | None = None,
     shuffle: bool = True,
     verbose: int = 0,
@@ -60,22 +73,28 @@ def minimize(
     """Minimise ``mean(example_loss(params, X[i], y[i]))`` over ``params``.
 
     Each batch makes the update ``params <- params - eta * optimizer(mean gradient)``.
-    The defaults suit parameters of size about 0.1 to 10. The minimum found is a local one.
+    The defaults need no scaling of the data or the parameters. The minimum found is a local one.
 
     Parameters
     ----------
     example_loss : callable
         ``example_loss(params, x, y, gradient)`` adds one row's gradient into ``gradient``
         and returns that row's loss. A function that Numba can compile, jitted or not.
-    params : array of shape (n_params,)
-        Where to start. It is not changed.
+        Its gradient is first checked against finite differences of its loss.
+    params : array of any shape
+        Where to start. It is not changed. ``gradient`` and the result have the same shape.
     X, y : array of shape (n_samples,) or (n_samples, k)
         The function gets a number from a 1-D array, and a row from a 2-D one.
+        They are float64, except that an integer X stays integer if ``active`` is given.
+    active : integer array of shape (n_samples, k), default=None
+        The entries of ``params``, along its first axis, that each row can touch. An update
+        then costs those alone, and an optimizer's moments of the others rest.
     learning_rate : {"auto", "constant", "invscaling", "adaptive"} or callable, default="auto"
-        "auto" is Adam on minibatches, with the rate divided by 5 at each plateau.
+        "auto" is Adam on minibatches until a plateau, then L-BFGS on all rows.
         Any other name, or a schedule, is textbook SGD as in the estimators.
     eta0 : float, default=None
-        The first rate of a named schedule: 0.03 for Adam under "auto", else 0.01.
+        The first rate of a named schedule. None is 0.01, but for Adam under "auto" it is
+        3% of a length that grows with the distance that each parameter has come.
     power_t : float, default=None
         The exponent of "invscaling"; None is 0.25.
     optimizer : {"sgd", "momentum", "nesterov", "adagrad", "adam"}, default=None
@@ -85,9 +104,10 @@ def minimize(
     batch_size : int, "auto" or None, default="auto"
         Rows per update; None is all. "auto" is 1 with a schedule, else up to 32.
     max_iter : int, default=None
-        The most epochs to run. None is 1,000, or 100 times ``n_iter_no_change`` if more.
+        The most passes over the rows. None is 1,000, or 100 times ``n_iter_no_change`` if more.
     tol : float or None, default=1e-4
-        An epoch helps if it lowers the objective by this share. None runs ``max_iter`` epochs.
+        The largest ``statistic`` that is a success. Under a schedule, also the share by which
+        an epoch must lower the objective to help. None runs ``max_iter`` stochastic epochs.
     n_iter_no_change : int, default=None
         This many epochs in a row that do not help are a plateau. None is 5; under
         "auto" it is raised until it spans 2,000 updates.
@@ -102,13 +122,15 @@ def minimize(
     -------
     scipy.optimize.OptimizeResult
         ``x``, the parameters; ``fun``, their mean loss on all rows; ``nit``, the
-        epochs run; ``history``, as the estimators' ``history_``; ``message``; and
-        ``success``, false if the run stopped short of ``tol`` or ended well above its start.
+        passes made; ``history``, as the estimators' ``history_``; ``message``; ``statistic``,
+        ``g' C^-1 g`` for the mean gradient ``g`` and the mean outer product ``C`` of the rows'
+        gradients, which is free of units; and ``success``, whether that is within ``tol``
+        (or 1e-4 if ``tol`` is None).
 
     Raises
     ------
-    fastsgd.DivergenceError
-        If the loss blows up.
+    ValueError
+        If the gradient or ``active`` is wrong; `fastsgd.DivergenceError` if the loss blows up.
 
     Examples
     --------
@@ -121,29 +143,67 @@ def minimize(
     array([3.])
     """
     _check_parameters(locals())
-    start, X, y = read_examples(params, X, y)
-    method = _method(learning_rate, optimizer, eta0, power_t, batch_size, len(X))
+    examples, start = _read_problem(example_loss, params, X, y, active)
+    n_rows, finishes = examples.n_rows, learning_rate == "auto" and tol is not None
+    method = _method(learning_rate, optimizer, eta0, power_t, batch_size, n_rows)
     patience = n_iter_no_change or method.patience
-    max_iter = max_iter or max(_MAX_EPOCHS, _MAX_PATIENCES * patience)
-    adaptive = learning_rate == "auto" or (learning_rate == "adaptive" and tol is not None)
-    pace = Pace(method.schedule, adaptive, patience)
+    max_iter = int(max_iter or max(_MAX_EPOCHS, _MAX_PATIENCES * patience))
 
-    descent = ExampleDescent(
-        example_loss, start, X, y, method.batch_size, method.optimizer, float(momentum)
-    )
-    probe = np.arange(0, len(X), len(X) // _PROBE_ROWS + 1)
-    reference = reference_loss(descent, probe)
+    reference = reference_loss(examples, start, np.arange(0, n_rows, n_rows // _PROBE_ROWS + 1))
+    start, units = _checked_start(examples, start, method.is_scaled)
+    steps = method.batch_size, method.optimizer, float(momentum)
+    descent = ExampleDescent(examples, start, *steps, units)
     generator = np.random.default_rng(draw_seed(random_state))
-    shuffled = shuffle and method.batch_size < len(X)
-    orders = _orders(len(X), X[0].size, generator) if shuffled else repeat(np.arange)
-    with History(max_iter, verbose) as history:
-        converged = _run_epochs(descent, islice(orders, int(max_iter)), len(X), pace, tol, history)
+    shuffled = shuffle and method.batch_size < n_rows
+    orders = _orders(n_rows, examples.row_width, generator) if shuffled else repeat(np.arange)
+    adaptive = learning_rate == "auto" or (learning_rate == "adaptive" and tol is not None)
+    n_epochs, epoch_tol = max_iter, tol
+    if finishes and start.size <= MOST_CORRELATED:  # L-BFGS is then quick, and takes over early.
+        adaptive, n_epochs, epoch_tol = False, -(-max_iter // 2), _ROUGH_TOL
 
-    fun = descent.mean_loss(descent.params, np.arange(len(X)))
-    check_finite(fun, descent.params)
-    success, message = _verdict(descent.mean_loss(descent.params, probe), reference, converged, tol)
-    outcome = {"nit": len(history), "success": success, "message": message}
-    return OptimizeResult(x=descent.params, fun=fun, history=history.as_array(), **outcome)
+    with History(max_iter, verbose) as history:
+        pace = Pace(method.schedule, adaptive, patience)
+        epochs = _epochs(descent, islice(orders, n_epochs), n_rows, pace, epoch_tol, history)
+        if finishes:
+            best = _best_passed(examples, start, descent, epochs)
+            end, measured = _finish(examples, best, tol or 0.0, history, max_iter)
+        else:
+            for objective in epochs:
+                check_finite(objective, descent.params)
+            end, measured = descent.params, examples.measure(descent.params)
+    check_finite(measured.loss, end)
+    check_growth(measured.loss, reference)
+    verdict = _verdict(examples, end, measured, tol or _DEFAULT_TOL, len(history) >= max_iter)
+    outcome = {"nit": len(history), "history": history.as_array(), **verdict}
+    return OptimizeResult(x=end.reshape(start.shape), fun=measured.loss, **outcome)
+
+
+def _read_problem(
+    example_loss: Any, params: Any, X: Any, y: Any, active: Any
+) -> tuple[Examples, Array]:
+    start, rows, targets = read_examples(params, X, y)
+    if active is not None:
+        active = _read_active(active, len(rows), len(start))
+        if np.asarray(X).dtype.kind in "iu":
+            rows = np.ascontiguousarray(X, np.int64)
+    return Examples(example_loss, start, rows, targets, active), start
+
+
+def _checked_start(examples: Examples, start: Array, is_scaled: bool) -> tuple[Array, Array | None]:
+    """Check the gradient. Return where to begin, and for scaled steps their units."""
+    measured = examples.measure(start)
+    if not np.isfinite(measured.loss + measured.gradient.sum()):
+        raise _not_finite_at_start()
+    check_gradient(examples, start, natural_units(start, measured))
+    if not is_scaled:
+        return start, None
+    solved = with_linear_parts_solved(examples, start, measured)
+    if (
+        not np.array_equal(solved, start)
+        and (there := examples.measure(solved)).loss < measured.loss
+    ):
+        start, measured = solved, there
+    return start, natural_units(start, measured)
 
 
 def _check_parameters(given: dict[str, Any]) -> None:
@@ -160,6 +220,7 @@ class _Method(NamedTuple):
     optimizer: int
     batch_size: int
     patience: int
+    is_scaled: bool
 
 
 def _method(
@@ -173,33 +234,94 @@ def _method(
     """Fill in what the caller left open: Adam on minibatches for "auto", else textbook SGD."""
     automatic = learning_rate == "auto"
     optimizer = optimizer or ("adam" if automatic else "sgd")
-    eta0 = eta0 or (_ADAM_ETA0 if automatic and optimizer == "adam" else _TEXTBOOK_ETA0)
+    is_scaled = automatic and optimizer == "adam" and eta0 is None
+    eta0 = eta0 or (_ADAM_ETA0 if is_scaled else _TEXTBOOK_ETA0)
     if batch_size == "auto":
         batch_size = min(n_rows // _UPDATES_PER_EPOCH + 1, _LARGEST_BATCH) if automatic else 1
     size = min(int(batch_size or n_rows), n_rows)
     patience = max(_PATIENT_EPOCHS, _PATIENT_UPDATES * size // n_rows if automatic else 0)
     schedule = _schedule(learning_rate, eta0, power_t)
-    return _Method(schedule, OPTIMIZERS.index(optimizer), size, patience)
+    return _Method(schedule, OPTIMIZERS.index(optimizer), size, patience, is_scaled)
 
 
-def _run_epochs(
+def _epochs(
     descent: ExampleDescent,
     orders: Iterator[Span],
     n_rows: int,
     pace: Pace,
     tol: float | None,
     history: History,
-) -> bool:
-    """Descend in each order until the objective settles. Return whether it did."""
+) -> Iterator[float]:
+    """Descend in each order, and yield the mean loss seen, until that settles."""
     for rows in orders:
         objective = descent.advance(rows, n_rows, pace.rates)
-        check_finite(objective, descent.params)
+        yield objective
         rate = pace.last_rate(descent.steps)
         history.add(objective, rate)
         # Even without a tolerance, a plateau slows "auto" down.
         if pace.has_settled(objective, (tol or 0) * abs(objective), rate) and tol is not None:
-            return True
-    return False
+            return
+
+
+def _best_passed(
+    examples: Examples, start: Array, descent: ExampleDescent, epochs: Iterator[float]
+) -> Array:
+    """Run the epochs. Return the end of the best one, or the start if that is better still."""
+    best, least, rows = start, np.inf, np.arange(examples.n_rows)
+    for objective in epochs:
+        if not np.isfinite(objective):  # A step has left the loss's domain. L-BFGS backs away.
+            break
+        if objective < least:
+            best, least = descent.params.copy(), objective
+    return best if examples.mean_loss(best, rows) <= examples.mean_loss(start, rows) else start
+
+
+def _finish(
+    examples: Examples, start: Array, tol: float, history: History, max_iter: int
+) -> tuple[Array, Measurement]:
+    def on_pass(loss: float) -> bool:
+        history.add(loss, np.nan)
+        return len(history) < max_iter
+
+    method = QuasiNewton(examples, start, on_pass)
+    if len(history) < max_iter:
+        method.run(tol)
+    return method.params, method.measured
+
+
+def _verdict(
+    examples: Examples, params: Array, measured: Measurement, tol: float, ran_out: bool
+) -> dict[str, Any]:
+    statistic = score_statistic(examples, params, measured)
+    if statistic > tol and not ran_out:
+        statistic = min(statistic, least_statistic_nearby(examples, params, measured, tol))
+    if statistic <= tol:
+        message = "The gradient is small."
+    elif ran_out:
+        message = "Reached max_iter before the gradient was small. Raise max_iter."
+    else:
+        message = (
+            "The loss stopped falling before the gradient was small. Under a schedule, let the "
+            "rate decay; else start elsewhere, and check that the loss has a minimum."
+        )
+    return {"success": statistic <= tol, "statistic": statistic, "message": message}
+
+
+def _read_active(active: Any, n_rows: int, n_entries: int) -> Array:
+    active = np.asarray(active)
+    if (
+        active.dtype.kind not in "iu"
+        or active.ndim not in (1, 2)
+        or active.shape[:1] != (n_rows,)
+        or not active.size
+    ):
+        raise ValueError(
+            f"active must hold integers, in shape ({n_rows}, k); "
+            f"got dtype {active.dtype} and shape {active.shape}."
+        )
+    if active.min() < 0 or active.max() >= n_entries:
+        raise ValueError(f"active holds an index out of range; use 0 to {n_entries - 1}.")
+    return np.array(active, np.int64, order="C").reshape(n_rows, -1)
 
 
 def read_examples(params: Any, X: Any, y: Any) -> tuple[Array, Array, Array]:
@@ -208,20 +330,15 @@ def read_examples(params: Any, X: Any, y: Any) -> tuple[Array, Array, Array]:
         raise TypeError("example_loss reads dense rows. Convert sparse data with toarray().")
     if y is None:
         raise ValueError("y is None. For a loss without targets, pass np.zeros(len(X)).")
-    if np.ndim(params) != 1 or not np.size(params):
-        raise ValueError(
-            f"params must be a 1-D array of starting values; got shape {np.shape(params)}."
-        )
-    params, X, y = read_numbers(params, "params"), read_numbers(X, "X"), read_numbers(y, "y")
+    if not (shape := np.shape(params)) or 0 in shape:
+        raise ValueError(f"params must be an array of starting values; got shape {shape}.")
+    params = read_numbers(np.ravel(params), "params").reshape(shape)
+    X, y = read_numbers(X, "X"), read_numbers(y, "y")
     if len(X) != len(y) or not (X.size and y.size):
         raise ValueError(
             f"X and y need the same number of rows, and at least one; got {X.shape} and {y.shape}."
         )
     return params, X, y
-
-
-def span_of(rows: Array) -> Span:
-    return lambda start, stop: rows[start:stop]
 
 
 def _orders(n_rows: int, width: int, generator: np.random.Generator) -> Iterator[Span]:
@@ -250,16 +367,19 @@ def _schedule(learning_rate: str | Schedule, eta0: float, power_t: float | None)
     return Constant(eta0)
 
 
-def reference_loss(descent: ExampleDescent, rows: Array) -> float:
+def reference_loss(examples: Examples, start: Array, rows: Array) -> float:
     """Return the size of the loss around the start, which may itself be a perfect fit."""
-    start = descent.params
-    at_start = descent.mean_loss(start, rows)
+    at_start = examples.mean_loss(start, rows)
     if not np.isfinite(at_start):
-        raise ValueError(
-            f"example_loss is {at_start} at the starting params. Start where it is finite."
-        )
-    nearby = descent.mean_loss(1.1 * start + np.copysign(0.1, start), rows)
+        raise _not_finite_at_start()
+    nearby = examples.mean_loss(1.1 * start + np.copysign(0.1, start), rows)
     return max(abs(at_start), abs(nearby) if np.isfinite(nearby) else 0.0)
+
+
+def _not_finite_at_start() -> ValueError:
+    return ValueError(
+        "example_loss or its gradient is not finite at the starting params. Start where they are."
+    )
 
 
 def check_finite(objective: float, params: Array) -> None:
@@ -272,19 +392,8 @@ def check_growth(loss: float, reference: float) -> None:
         raise _diverged(f"grew to {loss:.3g}, from about {reference:.3g}")
 
 
-def _verdict(loss: float, reference: float, converged: bool, tol: float | None) -> tuple[bool, str]:
-    check_growth(loss, reference)
-    if loss > 2 * reference:
-        return False, "The loss ended above its start. Lower the rate, or check the gradient."
-    if converged:
-        return True, "The objective stopped falling."
-    if tol is None:
-        return True, "Ran max_iter epochs, as tol is None."
-    return False, "Reached max_iter before the objective settled. Raise max_iter or tol."
-
-
 def _diverged(symptom: str) -> DivergenceError:
     return DivergenceError(
-        f"The descent diverged: the loss {symptom}. Lower the learning rate, scale the "
-        "data so that the parameters are near 1, and check the gradient in example_loss."
+        f"The descent diverged: the loss {symptom}. Lower the learning rate, or use "
+        "learning_rate='auto', which needs no scaling."
     )

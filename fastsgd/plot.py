@@ -3,6 +3,7 @@
 Each function draws on ``ax``, or on a new figure, and returns the axes.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -15,8 +16,9 @@ from fastsgd._estimator.settings import CONSTRAINTS, NON_NEGATIVE, check_paramet
 from fastsgd._input.inputs import column_names, read_numbers
 from fastsgd._input.reader import read_features
 from fastsgd._jit.compilation import Array
-from fastsgd._sgd.examples import ExampleDescent
-from fastsgd.nonlinear import check_finite, check_growth, read_examples, reference_loss, span_of
+from fastsgd._sgd.epochs import span_of
+from fastsgd._sgd.examples import ExampleDescent, Examples
+from fastsgd.nonlinear import check_finite, check_growth, read_examples, reference_loss
 from fastsgd.range_test import RangeTestResult
 from fastsgd.schedules import Constant, Schedule, rates_between
 
@@ -24,6 +26,7 @@ __all__ = ["fitted_line", "loss_curves", "loss_surface", "path", "range_test", "
 
 _GRID, _SURFACE_ROWS, _PATH_POINTS = 80, 4000, 2000
 _MOST_CURVES, _MOST_LABELS = 100, 8
+_AS_TEXT = {"parse_math": False, "usetex": False}  # A name such as "$ in, $ out" is no formula.
 
 
 def loss_curves(fits: Any, *, by: str = "epoch", ax: Any = None) -> Any:
@@ -58,7 +61,7 @@ def loss_curves(fits: Any, *, by: str = "epoch", ax: Any = None) -> Any:
     if by == "epoch":
         ax.locator_params(axis="x", integer=True)
     if any(label is not None for label in histories):
-        ax.legend()
+        _legend_as_text(ax)
     return ax
 
 
@@ -90,7 +93,7 @@ def path(model: Any, *, show: str = "coefficients", ax: Any = None) -> Any:
     (_draw_scores if show == "score" else _draw_coefficients)(model, ax)
     ax.axvline(model.alpha_, color="black", linestyle=":", label=f"chosen: {model.alpha_:.2g}")
     ax.set(xlabel="alpha", xscale="log")
-    ax.legend()
+    _legend_as_text(ax)
     return ax
 
 
@@ -203,7 +206,8 @@ def fitted_line(estimator: Any, X: Any, y: Any, *, ax: Any = None) -> Any:
     ax = _axes(ax)
     ax.scatter(x, targets, s=16, alpha=0.7, label="data")
     ax.plot(x[order], predictions[order], color="C3", label="fit")
-    ax.set(xlabel=(column_names(X) or ["x"])[0], ylabel=getattr(y, "name", None) or "y")
+    ax.set_xlabel(str((column_names(X) or ["x"])[0]), **_AS_TEXT)
+    ax.set_ylabel(str(getattr(y, "name", None) or "y"), **_AS_TEXT)
     ax.legend()
     return ax
 
@@ -261,12 +265,12 @@ def loss_surface(
         example_loss, names, X, y = _line_loss, ("slope", "intercept"), X.ravel(), y.ravel()
     rates = learning_rate if callable(learning_rate) else Constant(learning_rate)
     generator = np.random.default_rng(draw_seed(random_state))
-    reader = ExampleDescent(example_loss, first, X, y)
+    reader = Examples(example_loss, first, X, y)
     rows = np.sort(generator.choice(len(y), min(len(y), _SURFACE_ROWS), replace=False))
-    reference, paths = reference_loss(reader, rows), {}
+    reference, paths = reference_loss(reader, first, rows), {}
     for size in batch_sizes:
         label = {None: "full batch", 1: "per sample"}.get(size, f"batches of {size}")
-        descent = ExampleDescent(example_loss, first, X, y, int(size or len(y)))
+        descent = ExampleDescent(reader, first, int(size or len(y)))
         paths[label] = _trace(descent, len(y), rates, epochs, generator)
         if limits is None:  # With limits, a path that runs off the picture is worth seeing.
             check_growth(reader.mean_loss(descent.params, rows), reference)
@@ -308,8 +312,8 @@ def _check_surface(
     start: Array, learning_rate: Any, batch_sizes: Any, epochs: Any, kind: Any, ax: Any
 ) -> None:
     owner = "plot.loss_surface"
-    if len(start) != 2:
-        raise ValueError(f"A surface needs a model of two parameters; start has {len(start)}.")
+    if start.shape != (2,):
+        raise ValueError(f"A surface needs a model of two parameters; start has {start.size}.")
     if kind not in ("contour", "3d"):
         raise ValueError(f"kind must be 'contour' or '3d'; got {kind!r}.")
     if ax is not None and (ax.name == "3d") != (kind == "3d"):
@@ -347,6 +351,14 @@ def _window(limits: Any, points: Array) -> Array:
     if window.shape != (2, 2) or np.any(window[:, 0] >= window[:, 1]):
         raise ValueError(f"limits must be ((low, high), (low, high)); got {limits!r}.")
     return window
+
+
+def _legend_as_text(ax: Any) -> None:
+    """Name every labelled line, also one whose label starts with an underscore."""
+    lines = [line for line in ax.lines if not re.fullmatch(r"_child\d+", line.get_label())]
+    legend = ax.legend(lines, ["?"] * len(lines))
+    for text, line in zip(legend.get_texts(), lines, strict=True):
+        text.set(text=line.get_label(), **_AS_TEXT)
 
 
 def _history_of(fit: Any) -> Array:

@@ -9,8 +9,10 @@ import scipy.sparse as sp
 from numba.core import event
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import curve_fit
+from sklearn.linear_model import QuantileRegressor
 
 from fastsgd import DivergenceError, minimize, schedules
+from fastsgd.datasets import load_houses
 
 START = [1.0, 1.0, 0.0]
 OFFSET = np.zeros(1)
@@ -53,6 +55,74 @@ def test_defaults_match_curve_fit(n_rows, truth):
     assert result.fun == pytest.approx(np.mean((curve(t, *result.x) - y) ** 2) / 2)
     assert len(result.history) == result.nit
     assert_array_equal(pickle.loads(pickle.dumps(result)).x, result.x)
+
+
+@pytest.mark.parametrize(("height", "time"), [(1e6, 1), (1e-6, 1), (1, 1e4), (1e9, 1e-5)])
+@pytest.mark.parametrize("start", [[1.0, 1.0, 0.0], [0.0, 0.0, 0.0]])
+def test_parameters_of_any_size(height, time, start):
+    best = curve_fit(curve, t, y, START)[0] * [height, 1 / time, height]
+    result = minimize(decay, np.divide(start, [1, time, 1]), t * time, y * height, random_state=0)
+    assert result.success
+    assert_allclose(result.x, best, rtol=1e-3)
+
+
+def line(params, x, y, gradient):
+    """The absolute error if y[1] is set, else the squared."""
+    residual = params[0] * x + params[1] - y[0]
+    slope = np.sign(residual) if y[1] else residual
+    gradient[0] += slope * x
+    gradient[1] += slope
+    return abs(residual) if y[1] else residual**2 / 2
+
+
+@pytest.mark.parametrize("offset", [0, 1e6])
+def test_the_line_through_raw_houses(offset):
+    size, price = load_houses()
+    data = size[:, 0] + offset, np.column_stack([price, 0 * price])
+    result = minimize(line, [0.0, 0.0], *data, random_state=0)
+    assert result.success
+    assert_allclose(result.x, np.polyfit(data[0], price, 1), rtol=1e-3)
+    # A small constant rate settles in the valley, far from its lowest point.
+    stuck = minimize(
+        line, [0.0, 0.0], *data, learning_rate="constant", eta0=1e-2 / data[0].max() ** 2
+    )
+    assert not stuck.success
+
+
+def test_kinks_pass_the_check_and_the_test_of_success():
+    size, price = load_houses()
+    x, price = size[:, 0], price - price[3]  # The start is on that row's kink.
+    result = minimize(line, [0.0, 0.0], x, np.column_stack([price, x > 0]), random_state=0)
+    exact = QuantileRegressor(alpha=0).fit(size, price)
+    assert result.fun == pytest.approx(np.abs(exact.predict(size) - price).mean(), rel=1e-5)
+    assert result.success
+
+
+def factorisation(factors, pair, rating, gradient):
+    user, item = factors[pair[0]], factors[pair[1]]
+    residual = user[0] * item[0] + user[1] * item[1] - rating
+    for k in range(2):
+        gradient[pair[0], k] += residual * item[k]
+        gradient[pair[1], k] += residual * user[k]
+    return residual**2 / 2
+
+
+def test_active_entries_of_a_matrix():
+    generator = np.random.default_rng(0)
+    pairs, truth = generator.integers(100, size=(4000, 2)), generator.normal(size=(100, 2))
+    ratings = np.vecdot(*truth[pairs.T]) + generator.normal(0, 0.1, 4000)
+    given = factorisation, generator.normal(0, 0.1, (100, 2)), pairs, ratings
+    result = minimize(*given, active=pairs, random_state=0)
+    assert result.success
+    assert result.x.shape == (100, 2)
+    assert result.fun < 0.1**2 / 2
+    for optimizer in ("sgd", "adagrad"):  # These leave a parameter without a gradient at rest.
+        options = {"learning_rate": "constant", "optimizer": optimizer, "batch_size": 7}
+        few, every = (
+            minimize(*given, active=active, max_iter=2, random_state=0, **options).x
+            for active in (pairs, np.tile(np.arange(100), (4000, 1)))
+        )
+        assert_allclose(few, every, rtol=1e-10)
 
 
 def test_a_network_that_allocates_learns_exclusive_or():
@@ -158,9 +228,17 @@ def test_a_redefined_function_and_a_changed_closure_are_seen():
     assert [minimize(f, [0.0], t, y, max_iter=1).fun for f in functions] == [1, 2, 3, 4]
 
 
+def mistyped(params, t, y, gradient):
+    fall = math.exp(-params[1] * t)
+    residual = params[0] * fall - y
+    gradient[0] += residual * fall
+    gradient[1] -= residual * params[0] * fall
+    return residual**2 / 2
+
+
 def overwrites(params, x, y, gradient):
     gradient[0] = params[0] - y
-    return 0.0
+    return (params[0] - y) ** 2 / 2
 
 
 @pytest.mark.parametrize(
@@ -172,7 +250,13 @@ def overwrites(params, x, y, gradient):
         ({"example_loss": lambda params, x, y, gradient: None}, "returned None"),
         ({"example_loss": overwrites}, "overwrites gradient"),
         ({"params": [1.0, 1.0]}, "index out of range"),
-        ({"params": 1.0}, "1-D array"),
+        ({"params": 1.0}, "array of starting values"),
+        ({"example_loss": mistyped}, r"adds .* to gradient\[1\]"),
+        ({"example_loss": mistyped, "params": [0.0, 0.0, 0.0]}, "not that of its loss"),
+        ({"active": np.tile([0, 1], (500, 1))}, "active does not list"),
+        ({"active": np.where(t[:, None] == t[77], 0, [0, 1, 2])}, "active does not list"),
+        ({"active": np.full((500, 1), 3)}, "out of range"),
+        ({"active": np.zeros((500, 1))}, "must hold integers"),
         ({"params": [1.0, np.nan, 0.0]}, "params contains NaN"),
         ({"params": [1.0, -1e4, 0.0]}, "at the starting params"),
         ({"X": t[1:]}, "same number of rows"),

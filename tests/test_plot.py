@@ -140,3 +140,14 @@ def test_path_names_classes_and_keeps_the_sign_of_a_scorer():
 def test_path_needs_a_search(model):
     with pytest.raises(ValueError, match="SGDRegressorCV"):
         plot.path(model)
+
+
+def test_names_stay_text():
+    name = r"_cost in $ per $\nounit"
+    X = pd.DataFrame({name: np.arange(30.0)})
+    y = pd.Series(np.sin(X[name]), name=name)
+    model = SGDRegressorCV(alphas=[1, 0.1], cv=2).fit(X, y)
+    line, coefficients = plot.fitted_line(model, X, y), plot.path(model)
+    for ax in (line, coefficients):
+        ax.figure.canvas.draw()  # As a formula, the name would raise here.
+    assert line.get_xlabel() == coefficients.get_legend().get_texts()[0].get_text() == name

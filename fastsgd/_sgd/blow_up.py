@@ -45,12 +45,8 @@ def mean_losses(source: Source, totals: Totals, loss: Loss, *models: tuple[Array
     """Return the loss of each model, for each objective, on evenly spaced rows."""
     stride = int(min(totals.n_entries / _PROBE_ENTRIES, totals.n_rows / _PROBE_ROWS)) + 1
     sums = source.total(_probe, loss, models, stride)
-    return by_objective(sums[1:], loss) / sums[0, 0]
-
-
-def by_objective(values: Array, loss: Loss) -> Array:
-    """Join the terms of the outputs, along the last axis, if they are those of a multinomial."""
-    return values.sum(axis=-1, keepdims=True) if loss.is_multiclass else values
+    losses = sums[1:] / sums[0, 0]
+    return losses.sum(axis=1, keepdims=True) if loss.is_multiclass else losses
 
 
 def _probe(block: Block, loss: Loss, models: list[tuple[Array, Array]], stride: int) -> Array:

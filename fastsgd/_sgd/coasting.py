@@ -1,9 +1,9 @@
 """Momentum on CSR rows, in closed form for the steps that leave a column out.
 
 Such a step maps a weight and its velocity (w, v) linearly, by the same matrix for all columns.
-So a column that last moved at step s catches up to step t by M(t) M(s)^-1, where M is the
-product of the matrices so far. As the velocity decays, M becomes singular. So the steps are
-cut into eras, each with an M of its own, and a table leads from any era's start to the last's.
+So, as with the scale of plain SGD, a column stores M^-1 (w, v), where M is the product of the
+matrices so far. As the velocity decays, M becomes singular. So the steps are cut into eras,
+each with an M of its own, and a table leads from the start of any era to that of the last.
 """
 
 from typing import NamedTuple, TypeAlias
@@ -11,22 +11,24 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from fastsgd._jit.compilation import Array, helper
-from fastsgd._jit.rows import Rows, stored
+from fastsgd._jit.rows import Rows, row_at, stored
 from fastsgd._sgd.averaging import Average
 from fastsgd._sgd.gradients import Batch
 from fastsgd._sgd.layouts import Model, n_outputs
-from fastsgd._sgd.optimizers import LAST_STEP, N_MOMENTS, Moments, Update
+from fastsgd._sgd.optimizers import N_MOMENTS, Moments, Update
 
 # Three rows of factors on (w, v). They give the new w, the new v, and the sum of the averaged w.
 Map: TypeAlias = tuple[float, float, float, float, float, float]
-MAP_SIZE = ERA = 6
-_IDENTITY = 1.0, 0.0, 0.0, 1.0, 0.0, 0.0
+MAP_SIZE = 6
+IDENTITY = 1.0, 0.0, 0.0, 1.0, 0.0, 0.0
 _SMALLEST_DETERMINANT = 1e-4  # The inverse then loses four digits at most.
+_SPENT = 1e-100  # A velocity that has decayed by this is dropped, before it becomes subnormal.
 
 
 class Coasting(NamedTuple):
-    inverses: Array  # M(s)^-1 after each step of a kernel call, and the number of its era
-    eras: Array  # The last row is M(t). It has no rows under an optimizer without a closed form.
+    """While `descend` runs, the moments of a weight are its stored v, its stored w, and its era."""
+
+    eras: Array  # It has no rows under an optimizer without a closed form.
 
 
 @helper
@@ -55,87 +57,112 @@ def _compose(later: Map, earlier: Map) -> Map:
 
 
 @helper
-def start_eras(coasting: Coasting, step: int) -> None:
-    """Begin anew at a step that all columns have reached."""
-    inverses, eras = coasting
-    _write(inverses, step, _IDENTITY)
-    _write(eras, 0, _IDENTITY)
-    _write(eras, len(eras) - 1, _IDENTITY)
-    inverses[step, ERA] = 0.0
+def start_coasting(coasting: Coasting, model: Model, moments: Moments) -> None:
+    count, kept = n_outputs(model), moments.values
+    _write(coasting.eras, 0, IDENTITY)
+    for column in range(model.size // count):
+        for k in range(count):
+            first = np.uint64(N_MOMENTS * column * count + k)
+            kept[first + np.uint64(count)] = model.values[np.uint64(column * count + k)]
+            kept[first + np.uint64(2 * count)] = 0.0
 
 
 @helper
-def record_step(coasting: Coasting, step: int, update: Update) -> bool:
-    """Enter the map of a step. Return whether the table of eras is now full."""
-    (inverses, eras), (formula, eta, _, l2, _, summed) = coasting, update
-    ww = 1 - eta * l2 * (formula.direct + formula.factor1)
-    wv = -eta * formula.factor1 * formula.decay1
-    single = ww, wv, l2, formula.decay1, summed * ww, summed * wv
-    product, era = _compose(single, _read(eras, len(eras) - 1)), int(inverses[step, ERA])
-    if not abs(product[0] * product[3] - product[1] * product[2]) >= _SMALLEST_DETERMINANT:
-        for earlier in range(era + 1):
-            _write(eras, earlier, _compose(product, _read(eras, earlier)))
-        product, era = _IDENTITY, era + 1
-        _write(eras, era, _IDENTITY)
-    _write(eras, len(eras) - 1, product)
-    a, b, c, d, e, f = product
-    scale = 1 / (a * d - b * c)
-    a, b, c, d = d * scale, -b * scale, -c * scale, a * scale
-    _write(inverses, step + 1, (a, b, c, d, -e * a - f * c, -e * b - f * d))
-    inverses[step + 1, ERA] = era
-    return era == len(eras) - 2
-
-
-@helper
-def coast_batch(
-    coasting: Coasting,
-    X: Rows,
-    batch: Batch,
-    steps: tuple[float, int],
-    model: Model,
-    moments: Moments,
-    average: Average | None,
-) -> None:
-    """Bring the columns of a batch up to ``steps``: those before this kernel call, and in it."""
-    product = _read(coasting.eras, len(coasting.eras) - 1)
-    for row in batch.order[batch.start : batch.stop]:
-        for entry in stored(X, row):
-            _coast(coasting, product, np.int64(X[1][entry]), steps, model, moments, average)
-
-
-@helper
-def coast_all(
-    coasting: Coasting,
-    steps: tuple[float, int],
-    model: Model,
-    moments: Moments,
-    average: Average | None,
-) -> None:
-    product = _read(coasting.eras, len(coasting.eras) - 1)
-    for column in range(model.size // n_outputs(model)):
-        _coast(coasting, product, column, steps, model, moments, average)
-    start_eras(coasting, steps[1])
-
-
-@helper
-def _coast(
+def stop_coasting(
     coasting: Coasting,
     product: Map,
-    column: int,
-    steps: tuple[float, int],
+    n_steps: float,
     model: Model,
     moments: Moments,
     average: Average | None,
 ) -> None:
-    (inverses, eras), count, values, kept = coasting, n_outputs(model), model.values, moments.values
-    first, last = N_MOMENTS * column * count, (N_MOMENTS * column + LAST_STEP) * count
-    since = min(max(int(kept[np.uint64(last)] - steps[0]), 0), steps[1])
-    era = int(inverses[np.uint64(since), ERA])
-    a, b, c, d, e, f = _compose(product, _compose(_read(eras, era), _read(inverses, since)))
-    for k in range(count):
-        j, velocity = np.uint64(column * count + k), np.uint64(first + k)
-        w, v = values[j], kept[velocity]
-        values[j], kept[velocity] = a * w + b * v, c * w + d * v
-        kept[np.uint64(last + k)] = steps[0] + steps[1]
-        if average is not None:
-            average.total[j] += e * w + f * v
+    """Give all weights and velocities their true values, as after ``n_steps`` steps."""
+    count, kept = n_outputs(model), moments.values
+    for column in range(model.size // count):
+        first = N_MOMENTS * column * count
+        era = int(kept[np.uint64(first + 2 * count)])
+        a, b, c, d, e, f = _compose(product, _read(coasting.eras, era))
+        for k in range(count):
+            j, place = np.uint64(column * count + k), np.uint64(first + k)
+            v, w = kept[place], kept[place + np.uint64(count)]
+            model.values[j], kept[place] = a * w + b * v, c * w + d * v
+            kept[place + np.uint64(count)], kept[place + np.uint64(2 * count)] = 0.0, n_steps
+            if average is not None:
+                average.total[j] += e * w + f * v
+
+
+@helper
+def reach_batch(
+    coasting: Coasting,
+    product: Map,
+    era: int,
+    X: Rows,
+    batch: Batch,
+    model: Model,
+    moments: Moments,
+    average: Average | None,
+) -> None:
+    """Bring the columns of a batch into this era, and put their true weights in the model."""
+    count, kept = n_outputs(model), moments.values
+    for position in range(batch.start, batch.stop):
+        for entry in stored(X, row_at(batch.order, position)):
+            start = np.int64(X[1][entry]) * count
+            last = np.uint64(N_MOMENTS * start + 2 * count)
+            (a, b, c, d, e, f), kept[last] = _read(coasting.eras, int(kept[last])), era
+            for k in range(count):
+                j, place = np.uint64(start + k), np.uint64(N_MOMENTS * start + k)
+                v, w = kept[place], kept[place + np.uint64(count)]
+                if average is not None:
+                    average.total[j] += e * w + f * v
+                w, v = a * w + b * v, c * w + d * v
+                kept[place], kept[place + np.uint64(count)] = v, w
+                model.values[j] = product[0] * w + product[1] * v
+
+
+@helper
+def next_product(
+    coasting: Coasting, product: Map, era: int, update: Update, summed: float
+) -> tuple[Map, int]:
+    """Return M and its era after a step. ``summed`` is 1 if that step is averaged, else 0."""
+    formula, eta, _, l2, _ = update
+    ww = 1 - eta * l2 * (formula.direct + formula.factor1)
+    wv = -eta * formula.factor1 * formula.decay1
+    product = _compose((ww, wv, l2, formula.decay1, summed * ww, summed * wv), product)
+    if abs(product[0] * product[3] - product[1] * product[2]) >= _SMALLEST_DETERMINANT:
+        return product, era
+    for earlier in range(era + 1):
+        a, b, c, d, e, f = _compose(product, _read(coasting.eras, earlier))
+        d = 0.0 if abs(d) < _SPENT else d
+        _write(coasting.eras, earlier, (a, b, c, d, e, f))
+    _write(coasting.eras, era + 1, IDENTITY)
+    return IDENTITY, era + 1
+
+
+@helper
+def push_batch(
+    product: Map,
+    update: Update,
+    summed: float,
+    slopes: Array,
+    X: Rows,
+    batch: Batch,
+    model: Model,
+    moments: Moments,
+    average: Average | None,
+) -> None:
+    """Add the gradient g of the loss: v += g, and w -= eta * (direct + factor1) * g."""
+    (a, b, c, d, e, f), count, kept = product, n_outputs(model), moments.values
+    to_v = 1 / (batch.stop - batch.start)
+    to_w = -update.eta * (update.formula.direct + update.formula.factor1) * to_v
+    scale = 1 / (a * d - b * c)
+    stored_w, stored_v = (d * to_w - b * to_v) * scale, (a * to_v - c * to_w) * scale
+    to_total = summed * to_w - e * stored_w - f * stored_v  # Earlier iterates did not have it.
+    for i in range(batch.stop - batch.start):
+        for entry in stored(X, row_at(batch.order, batch.start + i)):
+            start, x = np.int64(X[1][entry]) * count, np.float64(X[0][entry])
+            for k in range(count):
+                place, g = np.uint64(N_MOMENTS * start + k), x * slopes[i, k]
+                kept[place] += stored_v * g
+                kept[place + np.uint64(count)] += stored_w * g
+                if average is not None:
+                    average.total[np.uint64(start + k)] += to_total * g

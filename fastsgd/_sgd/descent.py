@@ -4,7 +4,15 @@ from fastsgd._jit.compilation import Array, Kernel, Output, helper
 from fastsgd._jit.lanes import fence
 from fastsgd._jit.rows import Rows, is_sparse, lookahead
 from fastsgd._sgd.averaging import Average, count_iterate, settle_average
-from fastsgd._sgd.coasting import Coasting, coast_all, coast_batch, record_step, start_eras
+from fastsgd._sgd.coasting import (
+    IDENTITY,
+    Coasting,
+    next_product,
+    push_batch,
+    reach_batch,
+    start_coasting,
+    stop_coasting,
+)
 from fastsgd._sgd.gradients import (
     Gradient,
     accumulate_gradient,
@@ -20,7 +28,9 @@ from fastsgd._sgd.optimizers import (
     adam_fill,
     formula_of,
     next_fill,
-    update_weights,
+    prefetch_moments,
+    update_coefficients,
+    update_intercepts,
 )
 from fastsgd._sgd.slopes import Data, RowLoss
 from fastsgd._sgd.truncation import (
@@ -67,24 +77,30 @@ def descend(
     """
     X, scale, before = data[0], tally[SCALE], tally[STEPS_MADE]
     n_steps, ahead = -(-len(order) // batch_size_of(gradient)), lookahead(X)
-    coasts = False
+    coasts, product, era = False, IDENTITY, 0
     if lasso is not None:
         open_ledger(lasso, model)
     if moments is not None:
         fill = adam_fill(moments.momentum, before)
     if coasting is not None and len(coasting.eras):
         coasts = True
-        start_eras(coasting, 0)
+        start_coasting(coasting, model, moments)
 
     for step in range(n_steps):
         batch, eta = batch_at(gradient, order, step, ahead), rates[step if len(rates) > 1 else 0]
         mean, shrink = 1 / (batch.stop - batch.start), max(1 - eta * l2, _FULL_SHRINK)
         if moments is None and scale * shrink < _SMALLEST_SCALE:
             scale = _flush(X, step, model, scale, lasso, None, average)
+        if moments is not None:
+            prefetch_moments(X, batch, model, moments)
         if lasso is not None:
             n_listed = catch_up_batch(lasso, X, batch, step, model, moments, average)
         if coasting is not None and coasts:
-            coast_batch(coasting, X, batch, (before, step), model, moments, average)
+            if era == len(coasting.eras) - 1:
+                stop_coasting(coasting, product, 0.0, model, moments, average)
+                start_coasting(coasting, model, moments)
+                product, era = IDENTITY, 0
+            reach_batch(coasting, product, era, X, batch, model, moments, average)
         accumulate_gradient(gradient, data, batch, loss, eta, model, scale)
 
         if moments is None:
@@ -101,20 +117,27 @@ def descend(
         else:
             fill = next_fill(moments.momentum, fill)
             formula = formula_of(moments.optimizer, moments.momentum, fill)
-            summed = 1.0 if coasts and step >= average_from else 0.0
-            update = Update(formula, eta, l1, l2, before + step + 1, summed)
-            update_weights(update, gradient, X, batch, fit_intercept, model, moments, average)
+            update = Update(formula, eta, l1, l2, before + step + 1)
+            if fit_intercept:
+                update_intercepts(update, gradient, X, batch, model, moments)
+            if coasting is not None and coasts:
+                summed, old_era = 1.0 if step >= average_from else 0.0, era
+                product, era = next_product(coasting, product, era, update, summed)
+                if era != old_era:
+                    reach_batch(coasting, product, era, X, batch, model, moments, average)
+                slopes = gradient.slopes
+                push_batch(product, update, summed, slopes, X, batch, model, moments, average)
+            else:
+                update_coefficients(gradient, X, batch, update, model, moments, average)
             if lasso is not None:
                 enter_penalty(lasso, step, eta * l1, 1.0, average)
                 settle_batch(X, lasso, batch, step)
-            if coasting is not None and coasts and record_step(coasting, step, update):
-                coast_all(coasting, (before, step + 1), model, moments, average)
 
         if average is not None and step >= average_from:
             count_iterate(average, model, 0.0 if coasts else scale)  # Coasting sums its own.
 
     if coasting is not None and coasts:
-        coast_all(coasting, (before, n_steps), model, moments, average)
+        stop_coasting(coasting, product, before + n_steps, model, moments, average)
     if lasso is not None or average is not None:
         scale = _flush(X, n_steps, model, scale, lasso, moments, average)
     if moments is not None and not is_sparse(X):  # Every weight has moved in the last step.

@@ -49,12 +49,14 @@ class Epoch(NamedTuple):
     l2: float = 0.0
     fit_intercept: bool = True
 
-    def row_cost(self) -> float:
-        """Return the cost of a row for one output, in dense entries."""
+    def row_entries(self) -> float:
         X = self.data[0]
-        if isinstance(X, np.ndarray):
-            return X.shape[1]
-        return _SCATTERED_COST * len(X[0]) / (len(X[2]) - 1)
+        return X.shape[1] if isinstance(X, np.ndarray) else len(X[0]) / (len(X[2]) - 1)
+
+    def cost(self, n_outputs: int) -> float:
+        """Return the work of the epoch, in dense entries."""
+        each = 1 if isinstance(self.data[0], np.ndarray) else _SCATTERED_COST
+        return self.n_rows * self.row_entries() * n_outputs * each
 
 
 def span_of(values: Array) -> Span:
@@ -104,7 +106,7 @@ def _run_slices(
 ) -> tuple[Workspace, Array]:
     """Descend on one thread. Return the workspace, and the columns that it holds."""
     X, first, columns = epoch.data[0], state.steps, ALL_COLUMNS
-    longest = 1 if n_updates <= 1 else _longest_slice(epoch, coef)
+    longest = 1 if n_updates <= 1 else _longest_slice(epoch, coef, state)
     if n_updates <= longest and not isinstance(X, np.ndarray):
         order = epoch.rows(0, epoch.n_rows)
         columns = moving_columns(X, order, coef.shape[2], state, epoch.l1, epoch.l2)
@@ -116,8 +118,10 @@ def _run_slices(
     return work, columns
 
 
-def _longest_slice(epoch: Epoch, coef: Array) -> int:
-    return max(rows_per_call(coef.size, epoch.row_cost() * len(coef)) // epoch.batch_size, 1)
+def _longest_slice(epoch: Epoch, coef: Array, state: State) -> int:
+    """Return a number of updates that is brief, yet outweighs a pass over the model and state."""
+    width = coef.size if state.moments is None else coef.size + state.moments.size
+    return max(rows_per_call(width, epoch.row_entries() * len(coef)) // epoch.batch_size, 1)
 
 
 def _open(
@@ -151,9 +155,8 @@ def _plan(
     if n_threads == 1:
         return None
     if has_momentum:
-        cost = epoch.n_rows * epoch.row_cost() * len(coef)
-        n_merges = merges_that_pay(cost, coef.size, n_threads)
-    n_brief = -(-n_updates // (_longest_slice(epoch, coef) * n_threads))
+        n_merges = merges_that_pay(epoch.cost(len(coef)), coef.size, n_threads)
+    n_brief = -(-n_updates // (_longest_slice(epoch, coef, state) * n_threads))
     n_merges = min(max(n_merges, n_brief), n_units // n_threads)
     cuts = np.arange(n_merges * n_threads + 1) * n_units // (n_merges * n_threads) * unit
     cuts[-1] = n_updates

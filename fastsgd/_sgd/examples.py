@@ -4,173 +4,206 @@ The loop is compiled together with that function, in memory only. So the functio
 is inlined, its exceptions reach the caller, and nothing stale is read from disk.
 """
 
-import hashlib
-import inspect
+import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from functools import lru_cache
-from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from numba.core.errors import NumbaError, UnsupportedBytecodeError
 
-from fastsgd._jit.compilation import FLAGS, Array
+from fastsgd._jit.compilation import Array, helper
 from fastsgd._jit.lanes import prefetch
-from fastsgd._sgd.epochs import Span
-from fastsgd._sgd.optimizers import SGD, adam_fill, formula_of, optimizer_step
+from fastsgd._jit.user_code import COMPILE_ERRORS, Definition
+from fastsgd._sgd.epochs import Span, span_of
+from fastsgd._sgd.optimizers import SGD, Formula, formula_of, next_fill, optimizer_step
 
 _LOOKAHEAD = 8
 _FIRST_SLICE, _LONGEST_SLICE, _BRIEF_SECONDS = 64, 1 << 17, 0.01
 _NEVER = 1 << 62  # A batch of this size never fills, so the loop only reads the loss.
+_MEASURE = -1  # in place of an optimizer: add up the rows' gradients, and do not move
+_LOSS, _N_FILLED, _N_LISTED, _FILL = range(4)  # what the loop keeps count of; Adam's fill is a pair
 _CONTRACT = (
     "example_loss(params, x, y, gradient) must add one row's gradient into gradient and return "
     "that row's loss as a number"
 )
+OUTSIDE_ACTIVE = (
+    "example_loss uses an entry of params that active does not list for its row. "
+    "active[i] must hold every index along the first axis of params that row i touches."
+)
 
 
-def _build_loop(example_loss: Callable[..., float]) -> Callable[..., float]:
+class _Vectors(NamedTuple):
+    """All are flat, and as long as the parameters unless noted."""
+
+    params: Array
+    gradient: Array
+    moments: Array  # three rows: an optimizer's two moments, or the sums that `measure` returns
+    reach: Array  # empty, or two rows: each parameter's start, and the unit of its steps
+    listed: Array  # the active entries of a batch
+    is_listed: Array  # for each entry
+
+
+@helper
+def _update(
+    vectors: _Vectors, start: int, stop: int, optimizer: int, formula: Formula, eta: float, n: int
+) -> None:
+    """Use up the gradient of some parameters, which is the sum over ``n`` rows."""
+    params, gradient, moments, reach, _, _ = vectors
+    span, mean = range(np.uint64(start), np.uint64(stop)), 1 / n
+    if optimizer == _MEASURE:
+        for j in span:
+            slope, gradient[j] = gradient[j], 0.0
+            moments[0, j] += slope
+            moments[1, j] += slope * slope
+            moments[2, j] += abs(slope)
+    elif optimizer == SGD:
+        for j in span:
+            params[j], gradient[j] = params[j] - eta * mean * gradient[j], 0.0
+    else:
+        for j in span:
+            slope, gradient[j] = mean * gradient[j], 0.0
+            first, second, step, _ = optimizer_step(formula, moments[0, j], moments[1, j], slope)
+            moments[0, j], moments[1, j] = first, second
+            if len(reach):  # as by Ivgi, Hinder and Carmon (2023), but for each parameter
+                reach[1, j] = max(reach[1, j], abs(params[j] - reach[0, j]))
+                step *= reach[1, j]
+            params[j] -= eta * step
+
+
+def _build_loop(example_loss: Callable[..., float]) -> Callable[..., None]:
     def descend_examples(
-        X: Array,
-        y: Array,
+        data: tuple[Array, Array, Array],
         order: Array,
         rates: Array,
-        rule: tuple[int, int, float],
-        place: tuple[int, int, int],
-        params: Array,
-        gradient: Array,
-        moments: Array,
-        loss_sum: float,
-    ) -> float:
+        method: tuple[int, int, float],
+        rows_left: int,
+        shaped: tuple[Array, Array],
+        vectors: _Vectors,
+        tally: Array,
+    ) -> None:
         """One update per batch: params <- params - eta * optimizer(mean gradient).
 
-        A slice may end inside a batch. ``place`` holds the step, the rows that
-        are already in ``gradient``, and the rows left in the epoch.
+        A slice may end inside a batch. ``shaped`` is params and gradient as the caller has them.
         """
-        batch_size, optimizer, momentum = rule
-        step, filled, rows_left = place
-        update, x_width, y_width = 0, X.size // len(X), y.size // len(y)
+        (X, y, active), (batch_size, optimizer, momentum), (params, gradient) = data, method, shaped
+        listed, is_listed, flat = vectors.listed, vectors.is_listed, vectors.gradient
+        loss_sum, n_filled, n_listed = tally[_LOSS], int(tally[_N_FILLED]), int(tally[_N_LISTED])
+        fill, update, width = (tally[_FILL], tally[_FILL + 1]), 0, params.size // len(params)
+        x_width, y_width, n_active = X.size // len(X), y.size // len(y), active.shape[1]
+        formula = formula_of(SGD, 0.0, fill)
         for position in range(len(order)):
             row, upcoming = order[position], order[min(position + _LOOKAHEAD, len(order) - 1)]
             prefetch(X, upcoming * x_width)
             prefetch(y, upcoming * y_width)
+            prefetch(active, upcoming * n_active)
+            for k in range(n_active):
+                entry = listed[n_listed] = active[row, k]
+                n_listed, is_listed[entry] = n_listed + (not is_listed[entry]), True
+                for j in range(width if optimizer == _MEASURE else 0):
+                    if flat[entry * width + j] != 0:  # An earlier row has left it there.
+                        raise ValueError(OUTSIDE_ACTIVE)
             loss_sum += example_loss(params, X[row], y[row], gradient)
-            filled += 1
-            if filled == batch_size or position + 1 == rows_left:
-                eta, mean = rates[min(update, len(rates) - 1)], 1 / filled
-                formula = formula_of(optimizer, momentum, adam_fill(momentum, step + update + 1.0))
-                for j in range(len(params)):
-                    slope, gradient[j] = mean * gradient[j], 0.0
-                    moments[0, j], moments[1, j], move, _ = optimizer_step(
-                        formula, moments[0, j], moments[1, j], slope
+            n_filled += 1
+            if n_filled < batch_size and position + 1 < rows_left:
+                continue
+            eta = rates[min(update, len(rates) - 1)]
+            if optimizer > SGD:
+                fill = next_fill(momentum, fill)
+                formula = formula_of(optimizer, momentum, fill)
+            for k in range(n_listed if n_active else 1):
+                start, stop = 0, len(flat)
+                if n_active:
+                    start, stop, is_listed[listed[k]] = (
+                        listed[k] * width,
+                        (listed[k] + 1) * width,
+                        False,
                     )
-                    params[j] -= eta * move
-                update, filled = update + 1, 0
-        return loss_sum
+                _update(vectors, start, stop, optimizer, formula, eta, n_filled)
+            update, n_filled, n_listed = update + 1, 0, 0
+        tally[_LOSS], tally[_N_FILLED], tally[_N_LISTED] = loss_sum, n_filled, n_listed
+        tally[_FILL], tally[_FILL + 1] = fill
 
     # Sums are not reordered, so the result does not depend on where the slices are cut.
     return numba.njit(nogil=True, error_model="numpy", _nrt=False)(descend_examples)
 
 
-@dataclass(frozen=True)
-class _Definition:
-    """A function, equal to another if Numba would compile both to the same code."""
-
-    function: Any = field(compare=False)
-    identity: tuple[Any, ...]
-
-    @classmethod
-    def of(cls, function: Any) -> "_Definition":
-        # Numba freezes the globals and closure variables that it reads, so they count too.
-        names = sorted(set(_names_in(function.__code__)))
-        values = [function.__globals__.get(name) for name in names]
-        values += [cell.cell_contents for cell in function.__closure__ or ()]
-        values.append(function.__defaults__)
-        return cls(function, (function.__code__, _frozen(tuple(values), names)))
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-
-
-def _frozen(value: Any, names: list[str], parents: tuple[ModuleType, ...] = ()) -> Any:
-    """Return a hashable stand-in that changes when ``value`` does."""
-    if isinstance(value, np.ndarray | np.generic):
-        return value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
-    if isinstance(value, tuple):
-        return type(value), *(_frozen(part, names, parents) for part in value)
-    if isinstance(value, ModuleType) and value not in parents:
-        return value, _frozen(tuple(map(vars(value).get, names)), names, (*parents, value))
-    try:
-        hash(value)
-    except TypeError:
-        return type(value)  # Numba cannot read a list or a dict, so the name means something else.
-    return type(value), value
-
-
 @lru_cache(maxsize=64)
-def _compile(definition: _Definition, dimensions: tuple[int, int]) -> tuple[Any, Any]:
+def _compile(definition: Definition, types: tuple[Any, ...]) -> tuple[Any, Any]:
     """Return the function and its loop. Each pair gets one signature, so it is frozen once."""
-    # Bounds are checked: too few params must be an error, not a write to foreign memory.
-    jit = numba.njit(**FLAGS, boundscheck=True, forceinline=True, _nrt=True)
-    example_loss = jit(definition.function)
+    example_loss = definition.compile()
     return example_loss, _build_loop(example_loss)
 
 
-class ExampleDescent:
-    """A descent in progress. X and y are C-ordered float64 arrays of equal length."""
+class Measurement(NamedTuple):
+    """Means over all rows."""
+
+    loss: float
+    gradient: Array  # flat, as are the next
+    squares: Array  # of the rows' gradients
+    sizes: Array  # their absolute values
+
+
+class Examples:
+    """A loss and its rows. X and y are C-ordered arrays of equal length."""
 
     def __init__(
-        self,
-        example_loss: Any,
-        params: Array,
-        X: Array,
-        y: Array,
-        batch_size: int = 1,
-        optimizer: int = SGD,
-        momentum: float = 0.0,
+        self, example_loss: Any, start: Array, X: Array, y: Array, active: Array | None = None
     ) -> None:
-        function = getattr(example_loss, "py_func", example_loss)
-        if not inspect.isfunction(function):
-            raise TypeError(
-                f"example_loss must be a plain or @njit function; got {example_loss!r}. "
-                "To give it settings, define it inside a function that takes them."
-            )
-        self._example_loss, self._loop = _compile(_Definition.of(function), (X.ndim, y.ndim))
-        self._X, self._y = X.view(), y.view()
-        self._X.flags.writeable = self._y.flags.writeable = False
-        self._rule = batch_size, optimizer, momentum
-        self._gradient, self._moments = np.zeros(len(params)), np.zeros((2, len(params)))
-        self._slice = _FIRST_SLICE
-        self.params, self.steps, self.batch_size = params.copy(), 0, batch_size
-        self._check_function()
+        types = start.ndim, X.ndim, X.dtype, y.ndim
+        self._example_loss, self._loop = _compile(Definition.of(example_loss), types)
+        self.active = np.empty((len(X), 0), np.int64) if active is None else active.view()
+        self._X, self._y, self.shape, self.n_rows = X.view(), y.view(), start.shape, len(X)
+        self._X.flags.writeable = self._y.flags.writeable = self.active.flags.writeable = False
+        self.row_width, self._slice = X[0].size, _FIRST_SLICE
+        self.overwrites_gradient = self._check_function(start)
 
-    def advance(self, rows: Span, n_rows: int, rates: Span) -> float:
-        """Descend through ``n_rows`` rows; return the mean loss seen on the way."""
-        size, loss_sum = self.batch_size, 0.0
-        for start, stop in self._slices(n_rows):
-            step = self.steps + start // size
-            etas = rates(step, self.steps + -(-stop // size))
-            place = step, start % size, n_rows - start
-            state = self.params, self._gradient, self._moments
-            loss_sum = self._run(rows(start, stop), etas, self._rule, place, *state, loss_sum)
-            if not np.isfinite(loss_sum):
-                break
-        self.steps += -(-n_rows // size)
-        return loss_sum / n_rows
+    def loss_of(self, row: int, params: Array, gradient: Array) -> float:
+        """Call the function, on arrays of the caller's shape."""
+        return self._explained(self._example_loss, params, self._X[row], self._y[row], gradient)
 
     def mean_loss(self, params: Array, rows: Array) -> float:
-        """Return the mean loss of ``rows`` at ``params``, without moving."""
-        state = np.array(params, np.float64), np.zeros(len(params)), self._moments
-        rule, place, loss_sum = (_NEVER, SGD, 0.0), (0, 0, _NEVER), 0.0
-        for start, stop in self._slices(len(rows)):
-            loss_sum = self._run(rows[start:stop], np.zeros(1), rule, place, *state, loss_sum)
-        return loss_sum / len(rows)
+        vectors, tally = self.vectors(params), np.zeros(_FILL + 2)
+        self.run(span_of(rows), len(rows), None, (_NEVER, SGD, 0.0), vectors, tally)
+        return tally.item(_LOSS) / len(rows)
+
+    def measure(self, params: Array) -> Measurement:
+        vectors, tally = self.vectors(params), np.zeros(_FILL + 2)
+        self.run(np.arange, self.n_rows, None, (1, _MEASURE, 0.0), vectors, tally)
+        if vectors.gradient.any():
+            raise ValueError(OUTSIDE_ACTIVE)
+        sums = vectors.moments
+        sums /= self.n_rows
+        return Measurement(tally.item(_LOSS) / self.n_rows, *sums)
+
+    def vectors(self, params: Array) -> _Vectors:
+        flat, n_entries = np.array(params, np.float64, order="C").ravel(), self.shape[0]
+        lists = np.empty(n_entries + 1, np.int64), np.zeros(n_entries, bool)
+        return _Vectors(
+            flat, np.zeros(flat.size), np.zeros((3, flat.size)), np.empty((0, 0)), *lists
+        )
+
+    def run(
+        self,
+        rows: Span,
+        n_rows: int,
+        rates: Span | None,
+        method: tuple[int, int, float],
+        vectors: _Vectors,
+        tally: Array,
+    ) -> None:
+        """Visit rows until the loss is not finite. ``rates`` counts updates from here."""
+        shaped = vectors.params.reshape(self.shape), vectors.gradient.reshape(self.shape)
+        data, size = (self._X, self._y, self.active), method[0]
+        for start, stop in self._slices(n_rows):
+            etas = np.zeros(1) if rates is None else rates(start // size, -(-stop // size))
+            # Else a read-only array would compile once more.
+            visit = rows(start, stop), np.require(etas, requirements=["C", "W"]), method
+            left = _NEVER if size == _NEVER else n_rows - start
+            self._explained(self._loop, data, *visit, left, shaped, vectors, tally)
+            if not math.isfinite(tally[_LOSS]):
+                break
 
     def _slices(self, n_rows: int) -> Iterator[tuple[int, int]]:
         """Cut rows into calls brief enough for Ctrl-C. Only the clock knows what a row costs."""
@@ -182,34 +215,65 @@ class ExampleDescent:
                 self._slice = min(4 * self._slice, _LONGEST_SLICE)
             start = stop
 
-    def _run(self, order: Array, rates: Array, *arguments: Any) -> float:
-        rates = np.require(rates, requirements=["C", "W"])  # Else it would compile once more.
-        return self._explained(self._loop, self._X, self._y, order, rates, *arguments)
-
-    def _check_function(self) -> None:
-        gradient = np.full(len(self.params), np.nan)  # Adding leaves NaN; assigning does not.
-        row = self._X[0], self._y[0]
+    def _check_function(self, params: Array) -> bool:
+        """Return whether it assigns to the gradient, where it should add."""
+        gradient = np.full(self.shape, np.nan)  # Adding leaves NaN; assigning does not.
         try:
-            loss = self._explained(self._example_loss, self.params.copy(), *row, gradient)
-        except (NumbaError, UnsupportedBytecodeError, TypeError) as error:
-            x, y = ("a number" if part.ndim == 0 else "a read-only 1-D array" for part in row)
+            loss = self.loss_of(0, params.copy(), gradient)
+        except COMPILE_ERRORS as error:
+            x, y = (
+                "a read-only 1-D array" if a.ndim > 1 else "a number" for a in (self._X, self._y)
+            )
             raise ValueError(
                 f"Numba could not compile example_loss (its report is above). {_CONTRACT}, using "
                 f"only arithmetic, math, NumPy and @njit functions. Here x is {x} and y is {y}."
             ) from error
         if not isinstance(loss, float | int):
             raise ValueError(f"{_CONTRACT}; it returned {loss!r}.")
-        if self.batch_size > 1 and not np.isnan(gradient).all():
-            raise ValueError(
-                "example_loss overwrites gradient, which holds the sum over a batch. "
-                "Write gradient[j] += ..., not gradient[j] = ..."
-            )
+        return not np.isnan(gradient).all()
 
-    def _explained(self, function: Callable[..., float], *arguments: Any) -> float:
+    def _explained(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return function(*arguments)
         except IndexError as error:
             raise IndexError(
-                f"example_loss used an index out of range. params and gradient have length "
-                f"{len(self.params)}, X has shape {self._X.shape} and y has shape {self._y.shape}."
+                f"example_loss used an index out of range. params and gradient have shape "
+                f"{self.shape}, X has shape {self._X.shape} and y has shape {self._y.shape}."
             ) from error
+
+
+class ExampleDescent:
+    """A descent in progress.
+
+    With ``units``, a parameter's rate is a share of its unit, or of the furthest that it has
+    been from its start if that is more. So the steps grow until they suit any size.
+    """
+
+    def __init__(
+        self,
+        examples: Examples,
+        start: Array,
+        batch_size: int = 1,
+        optimizer: int = SGD,
+        momentum: float = 0.0,
+        units: Array | None = None,
+    ) -> None:
+        if batch_size > 1 and examples.overwrites_gradient:
+            raise ValueError(
+                "example_loss overwrites gradient, which holds the sum over a batch. "
+                "Write gradient[j] += ..., not gradient[j] = ..."
+            )
+        self._examples, self._method = examples, (batch_size, optimizer, momentum)
+        self._vectors, self._tally = examples.vectors(start), np.zeros(_FILL + 2)
+        if units is not None:
+            self._vectors = self._vectors._replace(reach=np.array([start.ravel(), units]))
+        self.params = self._vectors.params.reshape(start.shape)
+        self.steps, self.batch_size = 0, batch_size
+
+    def advance(self, rows: Span, n_rows: int, rates: Span) -> float:
+        """Descend through ``n_rows`` rows; return the mean loss seen on the way."""
+        first, self._tally[_LOSS] = self.steps, 0.0
+        visit = rows, n_rows, lambda start, stop: rates(first + start, first + stop)
+        self._examples.run(*visit, self._method, self._vectors, self._tally)
+        self.steps += -(-n_rows // self.batch_size)
+        return self._tally.item(_LOSS) / n_rows

@@ -17,12 +17,12 @@ from fastsgd._objective.penalty import Penalty, Problem
 from fastsgd._sgd.blow_up import (
     BLOW_UP,
     Totals,
-    by_objective,
     constant_margins,
     diverged,
     mean_losses,
 )
-from fastsgd._sgd.epochs import run_epoch, span_of, summed_losses
+from fastsgd._sgd.epochs import summed_losses
+from fastsgd._sgd.one_call import descend_at_once
 from fastsgd._sgd.plateau import Pace, Plateau
 from fastsgd._sgd.scheduled import Descent, ScheduledOptions, descend_block, with_outputs
 from fastsgd._sgd.state import STEPS, State, carry_over, state_from_format_2
@@ -125,14 +125,14 @@ def _reviewed(
     return Record(record.n_epochs + 1, *plateau, pace.slowdown, record.reference_loss), settled
 
 
-def _objectives(problem: Problem, coef: Array, seen: Array) -> Array:
+def _objectives(problem: Problem, coef: Array, seen: Array) -> list[float]:
     """Return the mean loss that a pass saw, plus the penalty."""
-    values, penalty = seen[1:] / seen[0], problem.penalty
-    if penalty.l2:
-        values += penalty.l2 / 2 * np.vecdot(coef, coef)
-    if penalty.l1:
-        values += penalty.l1 * np.abs(coef).sum(axis=1)
-    return by_objective(values, problem.loss)
+    (weight, *losses), penalty = seen.tolist(), problem.penalty
+    values = [loss / weight for loss in losses]
+    for k, row in enumerate(coef):
+        values[k] += penalty.l2 / 2 * float(row @ row) if penalty.l2 else 0.0
+        values[k] += penalty.l1 * float(np.abs(row).sum()) if penalty.l1 else 0.0
+    return [sum(values)] if problem.loss.is_multiclass else values
 
 
 class ScheduledFit:
@@ -318,18 +318,17 @@ class ScheduledTrainer:
         if not (self._serves_rows and isinstance(X, np.ndarray) and _are_in_step(learner)):
             return None
         descent, n_rows, weight = learner.descent.copy(), learner.n_rows + 1, learner.weight + 1.0
-        coef, step = descent.coef, descent.state.steps
+        coef, intercept, step = descent.coef, descent.intercept, descent.state.steps
         ahead = self._rates_from(step - step % _RATES_AHEAD)
-        rate = ahead.item(step % len(ahead)) / records[0].slowdown
-        data = X, y[0] if len(coef) == 1 else y[0].astype(np.int64), NO_VALUES, n_rows / weight
-        visit = span_of(_FIRST_ROW), 1, lambda *_: np.array([rate])
-        epoch = options.epoch(problem, data, len(coef), *visit)
-        seen = run_epoch(epoch, coef, descent.intercept, descent.state)
-        if seen is None or not (
-            problem.loss.has_bounded_slope or self._is_tame(descent, epoch, records)
-        ):
+        rate, several = ahead.item(step % len(ahead)) / records[0].slowdown, len(coef) > 1
+        data = X, y[0].astype(np.int64) if several else y[0], NO_VALUES, n_rows / weight
+        visit = data, _FIRST_ROW, np.array([rate]), options.row_loss(problem.loss, len(coef))
+        model = coef[:, None], intercept, problem.fit_intercept, descent.state
+        kernel = len(coef) if several else None, None, problem.penalty.l1 or None
+        seen = descend_at_once(*visit, *model, *kernel, problem.penalty.l2)
+        if not (len(seen) and self._is_tame(descent, X, data[1], records)):
             return None
-        objectives = _objectives(problem, coef, seen).tolist()
+        objectives = _objectives(problem, coef, seen)
         pairs = zip(records, objectives, strict=True)
         records, settled = zip(
             *(_reviewed(options, *pair, rate, None) for pair in pairs), strict=True
@@ -337,9 +336,11 @@ class ScheduledTrainer:
         outcome = learner.penalty, learner.epsilon, all(settled), sum(objectives), rate
         return ScheduledLearner(descent, [*records], n_rows, weight, *outcome)
 
-    def _is_tame(self, descent: Descent, epoch: Any, records: list[Record]) -> bool:
+    def _is_tame(self, descent: Descent, X: Array, y: Array, records: list[Record]) -> bool:
         """Whether the new model's loss on its row is within the limit that is known."""
-        (coef, intercept), (X, y, _, _) = descent.model(self._problem.penalty.has_l1), epoch.data
+        if self._problem.loss.has_bounded_slope:
+            return True
+        coef, intercept = descent.model(self._problem.penalty.has_l1)
         if len(coef) == 1 and self._problem.loss.constant_hessian:
             residual = float(np.vdot(X, coef)) + intercept.item() - y.item()
             losses = [residual * residual / 2]

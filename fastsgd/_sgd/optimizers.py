@@ -10,7 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fastsgd._jit.compilation import Array, by_class, helper
+from fastsgd._jit.lanes import WIDTH, prefetch
 from fastsgd._jit.rows import Rows, by_layout, is_sparse, row_at, stored
+from fastsgd._jit.threads import CACHED_VALUES
 from fastsgd._sgd.averaging import Average, averaging_weight
 from fastsgd._sgd.gradients import Batch, Factored, Gradient, OneRow, Summed, add_gradient
 from fastsgd._sgd.layouts import Model, n_outputs, start_of
@@ -18,18 +20,24 @@ from fastsgd._sgd.layouts import Model, n_outputs, start_of
 OPTIMIZERS = ("sgd", "momentum", "nesterov", "adagrad", "adam")
 SGD, MOMENTUM, NESTEROV, ADAGRAD, ADAM = range(len(OPTIMIZERS))
 # What is kept for each weight: two moments of its gradient, and the steps made when it last moved.
+# The weights of a column move together, so the kernel keeps that count for the first output only.
 N_MOMENTS = 3
 FIRST, SECOND, LAST_STEP = range(N_MOMENTS)
 
 _ADAGRAD_EPSILON = 1e-10
 _ADAM_EPSILON = 1e-8
 _ADAM_DECAY = 0.999
-_NEGLIGIBLE = 1e-290  # A moment that decays further becomes subnormal, and slow on some processors.
+_NEGLIGIBLE = 1e-290
+
+
+class RepeatedColumnError(Exception):
+    """A CSR row holds a column twice. Its entries must be added up first."""
 
 
 class Moments(NamedTuple):
     values: Array
     gradient: Array  # room for that of a CSR batch
+    slopes: Array  # room for that of the intercepts
     optimizer: int
     momentum: float
 
@@ -87,14 +95,18 @@ def optimizer_step(
     threshold is scaled by it, so that every optimizer settles on the same optimum.
     """
     first = formula.decay1 * first + formula.share1 * gradient
-    first = 0.0 if abs(first) < _NEGLIGIBLE else first
     if not formula.is_adaptive:
         step = formula.direct * gradient + formula.factor1 * first
         return first, second, step, 1 / (1 - formula.decay1)
     second = formula.decay2 * second + formula.share2 * gradient * gradient
-    second = 0.0 if second < _NEGLIGIBLE else second
     gain = 1 / (math.sqrt(formula.factor2 * second) + formula.epsilon)
     return first, second, gain * formula.factor1 * first, gain
+
+
+@helper
+def without_subnormal(moment: float) -> float:
+    """A moment that only decays ends among the subnormal numbers, where some processors crawl."""
+    return 0.0 if abs(moment) < _NEGLIGIBLE else moment
 
 
 @helper
@@ -116,25 +128,52 @@ class Update(NamedTuple):
     l1: float
     l2: float
     n_steps: float  # once it is made
-    summed: float  # 1 if a weight that moves must add itself to the sum of the iterates, else 0
 
 
 @helper
-def update_weights(
-    update: Update,
-    gradient: Gradient,
-    X: Rows,
-    batch: Batch,
-    fit_intercept: bool,
-    model: Model,
-    moments: Moments,
-    average: Average | None,
+def update_intercepts(
+    update: Update, gradient: Gradient, X: Rows, batch: Batch, model: Model, moments: Moments
 ) -> None:
-    slopes, factor = _update_coefficients(gradient, X, batch, update, model, moments, average)
-    if fit_intercept:
-        count, free = n_outputs(model), Update(update.formula, update.eta, 0.0, 0.0, 0.0, 0.0)
-        place = (N_MOMENTS * model.size, count) if is_sparse(X) else _apart(moments, model.size)
-        _step(free, model, model.size, count, moments, place, slopes, factor, None)
+    count, free = n_outputs(model), Update(update.formula, update.eta, 0.0, 0.0, 0.0)
+    place = (N_MOMENTS * model.size, count) if is_sparse(X) else _apart(moments, model.size)
+    _sum_slopes(gradient, batch, model, moments.slopes)
+    _step(free, model, model.size, count, moments, place, moments.slopes, _mean(batch), None)
+
+
+def _sum_rows(gradient: OneRow | Factored, batch: Batch, model: Model, sums: Array) -> None:
+    for k in range(n_outputs(model)):
+        sums[k] = gradient.slopes[0, k]
+        for i in range(1, batch.stop - batch.start):
+            sums[k] += gradient.slopes[i, k]
+
+
+def _copy_sums(gradient: Summed, batch: Batch, model: Model, sums: Array) -> None:
+    for k in range(n_outputs(model)):
+        sums[k] = gradient.total[model.size + k]
+
+
+_sum_slopes = by_class({OneRow: _sum_rows, Factored: _sum_rows, Summed: _copy_sums})
+
+
+@helper
+def _mean(batch: Batch) -> float:
+    return 1 / (batch.stop - batch.start)
+
+
+def _prefetch_moments(X: Rows, batch: Batch, model: Model, moments: Moments) -> None:
+    count = n_outputs(model)
+    for position in range(batch.start, batch.stop if model.size > CACHED_VALUES else 0):
+        # The indices of that row are on their way already.
+        for entry in stored(X, row_at(batch.order, position + batch.ahead // 4)):
+            first = np.int64(X[1][entry]) * count
+            for offset in range(0, count, WIDTH):
+                prefetch(model.values, first + offset)
+            for offset in range(0, LAST_STEP * count, WIDTH):
+                prefetch(moments.values, N_MOMENTS * first + offset)
+            prefetch(moments.values, N_MOMENTS * first + LAST_STEP * count)
+
+
+prefetch_moments = by_layout(lambda X, batch, model, moments: None, _prefetch_moments)
 
 
 @helper
@@ -158,21 +197,23 @@ def _step(
 
     ``place`` gives where their first moments begin, and how much further on the second do.
     """
-    (formula, eta, l1, l2, _, summed), values, kept = update, model.values, moments.values
+    (formula, eta, l1, l2, _), values, kept = update, model.values, moments.values
     weight = averaging_weight(average)
     for i in range(count):
         j, first = np.uint64(start + i), np.uint64(place[0] + i)
         old, second = values[j], first + np.uint64(place[1])
-        kept[first], kept[second], step, gain = optimizer_step(
-            formula, kept[first], kept[second], factor * slopes[i] + l2 * old
-        )
+        gradient = factor * slopes[i] + l2 * old
+        mean, square, step, gain = optimizer_step(formula, kept[first], kept[second], gradient)
+        if count > 1:  # A single weight of CSR data rests while its gradient is zero.
+            mean, square = without_subnormal(mean), without_subnormal(square)
+        kept[first], kept[second] = mean, square
         new = old - eta * step
         if l1 > 0:
             threshold = eta * gain * l1
             new = 0.0 if abs(new) <= threshold else new - math.copysign(threshold, new)
         values[j] = new
         if average is not None:
-            average.total[j] += summed * new - weight * (new - old)
+            average.total[j] -= weight * (new - old)
 
 
 @helper
@@ -184,23 +225,22 @@ def _step_column(
     slopes: Array,
     factor: float,
     average: Average | None,
-) -> None:
-    """Move the weights of a CSR column, unless this update has moved them already."""
+) -> bool:
+    """Move the weights of a CSR column. Return False if this update has moved them already."""
     count, kept = n_outputs(model), moments.values
     last = (N_MOMENTS * column + LAST_STEP) * count
     n_steps = update.n_steps - kept[np.uint64(last)]
+    # As in plain SGD, the penalty may take a weight to zero at most. Adaptive steps are bounded.
+    most = math.inf if update.formula.is_adaptive else max(1 / update.eta, update.l2)
     if n_steps > 0:
         l2 = n_steps * update.l2
-        if not update.formula.is_adaptive and n_steps > 1 and update.eta * l2 > 1:
-            l2 = 1 / update.eta  # As in plain SGD, the penalty may take a weight to zero at most.
-        due = Update(update.formula, update.eta, update.l1, l2, 0.0, update.summed)
+        due = Update(update.formula, update.eta, update.l1, l2 if l2 < most else most, 0.0)
         place = N_MOMENTS * column * count, count
         _step(due, model, column * count, count, moments, place, slopes, factor, average)
-        for k in range(count):
-            kept[np.uint64(last + k)] = update.n_steps
+        kept[np.uint64(last)] = update.n_steps
+    return n_steps > 0
 
 
-# Each of the following moves the coefficients, and returns the intercepts' slopes and factor.
 def _update_by_sum(
     gradient: Summed,
     X: Rows,
@@ -209,10 +249,9 @@ def _update_by_sum(
     model: Model,
     moments: Moments,
     average: Average | None,
-) -> tuple[Array, float]:
-    mean = 1 / (batch.stop - batch.start)
+) -> None:
+    mean = _mean(batch)
     _step(update, model, 0, model.size, moments, _apart(moments, 0), gradient.total, mean, average)
-    return gradient.total[model.size :], mean
 
 
 def _update_by_dense_row(
@@ -223,12 +262,11 @@ def _update_by_dense_row(
     model: Model,
     moments: Moments,
     average: Average | None,
-) -> tuple[Array, float]:
+) -> None:
     for k in range(n_outputs(model)):
         start = start_of(model, k)
         place = _apart(moments, start)
         _step(update, model, start, X.shape[1], moments, place, X[row], slopes[k], average)
-    return slopes, 1.0
 
 
 def _update_by_sparse_row(
@@ -239,12 +277,12 @@ def _update_by_sparse_row(
     model: Model,
     moments: Moments,
     average: Average | None,
-) -> tuple[Array, float]:
+) -> None:
     data, indices, _ = X
     for entry in stored(X, row):
         column, x = np.int64(indices[entry]), np.float64(data[entry])
-        _step_column(update, model, column, moments, slopes, x, average)
-    return slopes, 1.0
+        if not _step_column(update, model, column, moments, slopes, x, average):
+            raise RepeatedColumnError
 
 
 def _update_by_sparse_batch(
@@ -255,25 +293,22 @@ def _update_by_sparse_batch(
     model: Model,
     moments: Moments,
     average: Average | None,
-) -> tuple[Array, float]:
+) -> None:
     indices, total, count = X[1], moments.gradient, n_outputs(model)
-    rows, mean = batch.order[batch.start : batch.stop], 1 / (batch.stop - batch.start)
+    rows, mean = batch.order[batch.start : batch.stop], _mean(batch)
     for row in rows:
         for entry in stored(X, row):
             for k in range(count):
                 total[np.uint64(np.int64(indices[entry]) * count + k)] = 0.0
-    for k in range(count):
-        total[model.size + k] = 0.0
-    add_gradient(gradient, X, batch, (1.0, 1.0), model, total)
+    add_gradient(gradient, X, batch, (1.0, 0.0), model, total)
     for row in rows:
         for entry in stored(X, row):
             column = np.int64(indices[entry])
             _step_column(update, model, column, moments, total[column * count :], mean, average)
-    return total[model.size :], mean
 
 
 _update_by_row = by_layout(_update_by_dense_row, _update_by_sparse_row)
-_update_coefficients = by_class(
+update_coefficients = by_class(
     {
         OneRow: lambda gradient, X, batch, update, model, moments, average: _update_by_row(
             X, row_at(batch.order, batch.start), gradient.slopes[0], update, model, moments, average

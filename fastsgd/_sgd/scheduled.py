@@ -13,6 +13,7 @@ from fastsgd._jit.matrices import as_contiguous, as_rows
 from fastsgd._objective.penalty import Problem
 from fastsgd._sgd.epochs import Epoch, Span, run_epoch
 from fastsgd._sgd.merging import threads_that_pay
+from fastsgd._sgd.optimizers import LAST_STEP
 from fastsgd._sgd.shuffle import Shuffle
 from fastsgd._sgd.slopes import Data, PassiveAggressive, RowLoss, Softmax
 from fastsgd._sgd.state import N_AVERAGED, NO_AVERAGE, State, arrays_of, merge_states
@@ -38,11 +39,14 @@ class ScheduledOptions(NamedTuple):
         first = (self.average_after - 1) // size if self.average_after else NO_AVERAGE
         return State._blank(shape, self.optimizer, self.momentum, first, problem.penalty.has_l1)
 
+    def row_loss(self, loss: Loss, n_outputs: int) -> RowLoss:
+        if self.passive_aggressive:
+            return PassiveAggressive(loss.compiled, self.passive_aggressive)
+        return row_loss(loss, n_outputs)
+
     def epoch(self, problem: Problem, data: Data, n_outputs: int, *visit: Any) -> Epoch:
         """``visit`` is the rows, their number, and the rates."""
-        loss = row_loss(problem.loss, n_outputs)
-        if self.passive_aggressive:
-            loss = PassiveAggressive(problem.loss.compiled, self.passive_aggressive)
+        loss = self.row_loss(problem.loss, n_outputs)
         (rows, n_rows, rates), penalty = visit, problem.penalty
         given = self.batch_size or n_rows, penalty.l1, penalty.l2, problem.fit_intercept
         return Epoch(data, loss, rows, n_rows, rates, *given)
@@ -132,7 +136,9 @@ def descend_block(
         rows = Shuffle(n_rows, n_features, block.generator(options.seed, n_epochs)).rows
     coef, data = descent.coef, data_of(block, weight_scale)
     epoch = options.epoch(problem, data, len(coef), rows, n_rows, rates)
-    n_threads = threads_that_pay(n_rows * epoch.row_cost() * len(coef), coef.size, block.n_threads)
+    n_threads = threads_that_pay(epoch.cost(len(coef)), coef.size, block.n_threads)
     seen = run_epoch(epoch, coef, descent.intercept, descent.state, n_threads)
+    if (moments := descent.state.moments) is not None:  # Any output may be the next pass's first.
+        moments[1:, LAST_STEP] = moments[0, LAST_STEP]
     descent.seen = descent.seen + (np.full(1 + len(coef), np.nan) if seen is None else seen)
     return descent

@@ -22,7 +22,7 @@ from fastsgd._sgd.descent import SCALE, STEPS_AVERAGED, STEPS_MADE
 from fastsgd._sgd.gradients import Factored, Gradient, OneRow, Summed
 from fastsgd._sgd.layouts import ByColumn, ByOutput, Model, OneOutput, is_finite, pack, unpack
 from fastsgd._sgd.optimizers import ADAGRAD, SGD, Moments
-from fastsgd._sgd.products import BLOCK_ROWS
+from fastsgd._sgd.products import BLOCK_ROWS, GROUP
 from fastsgd._sgd.state import N_AVERAGED, NO_AVERAGE, STEPS, State
 from fastsgd._sgd.truncation import LEDGER_WIDTH, Lasso
 
@@ -116,7 +116,7 @@ def _one_row(X: Rows, batch_size: None, n_slopes: int, seen: Array, length: int)
 
 
 def _summed(X: Rows, batch_size: int, n_slopes: int, seen: Array, length: int) -> Summed:
-    slopes = np.empty((BLOCK_ROWS if n_slopes > 1 else QUAD, n_slopes))
+    slopes = np.zeros((BLOCK_ROWS, n_slopes + GROUP) if n_slopes > 1 else (QUAD, 1))
     return Summed(slopes, seen, batch_size, _room(length, False))
 
 
@@ -140,19 +140,18 @@ def _lasso(l1: Any, X: Any, moments: Any, *_: Any) -> Any:
 
 @by_types
 def _coasting(l1: Any, X: Any, moments: Any, *_: Any) -> Any:
-    def coasting(l1: None, X: Rows, moments: Moments, size: int, n_steps: int) -> Coasting:
+    def coasting(l1: None, X: Rows, moments: Moments, size: int) -> Coasting:
         # A new era costs the number of eras, and a full table costs the size of the model.
         n_eras = int(math.sqrt(size)) + 3 if moments.optimizer < ADAGRAD else 0
-        inverses = np.empty((n_steps + 1 if n_eras else 0, MAP_SIZE + 1))
-        return Coasting(inverses, np.empty((n_eras, MAP_SIZE)))
+        return Coasting(np.empty((n_eras, MAP_SIZE)))
 
     return coasting if is_none(l1) and not (is_array(X) or is_none(moments)) else _nothing
 
 
 @_unless_none
 def _moments(array: Array, start: State, shape: tuple[int, int, bool, Array]) -> Moments:
-    scratch = np.empty(shape[0] if shape[2] else 0)
-    return Moments(_packed(array, *shape), scratch, start.optimizer_number, start.momentum)
+    scratch = np.empty(shape[0] if shape[2] else 0), _room(len(array), False)
+    return Moments(_packed(array, *shape), *scratch, start.optimizer_number, start.momentum)
 
 
 @_unless_none
@@ -204,7 +203,7 @@ def open_workspace(
         _gradient(X, batch_size, n_slopes, counters[WIDTH:], length),
         _lasso(l1, X, moments, _paid(l1, start.paid, shape), size // n_outputs, n_steps),
         moments,
-        _coasting(l1, X, moments, size, n_steps),
+        _coasting(l1, X, moments, size),
         _average(start.total, shape),
     )
 

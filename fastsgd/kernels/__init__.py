@@ -6,7 +6,6 @@ inside an ``@njit`` function.
 
 from fastsgd._sgd.shuffle import shuffled_order
 from fastsgd._sgd.state import State
-from fastsgd.kernels import _njit_support  # noqa: F401  (registers the overloads)
 from fastsgd.kernels._arguments import prepare
 from fastsgd.kernels._public import full_batch_step, minibatch_epoch, parallel_epoch, sgd_epoch
 

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import register_jitable
 
-from fastsgd._jit.compilation import Array
+from fastsgd._jit.compilation import Array, Kernel
 from fastsgd._jit.matrices import as_matrix, as_rows, refuse_non_finite
 from fastsgd._jit.rows import Rows
+from fastsgd._sgd.one_call import linked
 from fastsgd.exceptions import DivergenceError
 
 _DIVERGED = (
@@ -16,6 +17,7 @@ _DIVERGED = (
 )
 # Reaching a row out of order costs about as much as reading this many in order.
 _JUMP_COST = 8
+_LOWEST = float(np.finfo(float).min)
 
 
 class Prepared(NamedTuple):
@@ -82,7 +84,7 @@ def check_state(state_shape: tuple[int, ...], coef_shape: tuple[int, ...]) -> No
 def check_steps(n_rows: int, order: Array, batch_size: int, l1: float, l2: float) -> None:
     if order.ndim != 1:
         raise ValueError("order must be a one-dimensional array of row numbers.")
-    if len(order) and order.view(np.uint64).max() >= n_rows:  # A negative one wraps around.
+    if not _all_within(order, 0, n_rows):
         raise ValueError("order holds an index out of range; use 0 to n_rows - 1.")
     if batch_size < 1:
         raise ValueError("batch_size must be 1 or more.")
@@ -94,7 +96,7 @@ def check_steps(n_rows: int, order: Array, batch_size: int, l1: float, l2: float
 def check_rates(rates: Array, one_each: bool, n_updates: int) -> None:
     if rates.ndim != 1 or (one_each and len(rates) != n_updates):
         raise ValueError("eta must be a number, or an array with one rate for each update.")
-    if not (_are_sizes(rates) if one_each else 0 <= rates[0] < np.inf):
+    if not _all_within(rates, 0.0, np.inf):
         raise ValueError("eta must be finite and not negative.")
 
 
@@ -102,29 +104,23 @@ def check_rates(rates: Array, one_each: bool, n_updates: int) -> None:
 def check_weights(weights: Array, n_rows: int, order: Array) -> None:
     if weights.ndim != 1 or len(weights) != n_rows:
         raise ValueError("sample_weight must have shape (n_rows,), one for each row of X.")
-    if not _are_sizes(weights[order] if visits_few(order, n_rows) else weights):
+    visited = weights[order] if visits_few(order, n_rows) else weights.ravel()
+    if not _all_within(visited, 0.0, np.inf):
         raise ValueError("sample_weight must be finite and not negative.")
 
 
-@register_jitable
-def _are_sizes(values: Array) -> bool:
-    return values.size == 0 or bool(values.min() >= 0 and values.max() < np.inf)
+@linked
+@Kernel
+def _all_within(values: Array, low: Any, beyond: Any) -> bool:
+    n_within = 0
+    for j in range(len(values)):
+        n_within += (low <= values[j]) & (values[j] < beyond)
+    return n_within == len(values)
 
 
 @register_jitable
 def visits_few(order: Array, n_rows: int) -> bool:
     return len(order) * _JUMP_COST < n_rows
-
-
-@register_jitable
-def as_floats(values: Array, order: Array) -> Array:
-    """Return a C-ordered float64 copy, which is right at least in the rows of ``order``."""
-    floats = np.empty(values.shape)
-    if visits_few(order, len(values)):
-        floats[order] = values[order]
-    else:
-        floats[:] = values
-    return floats
 
 
 @register_jitable
@@ -141,4 +137,4 @@ def explain_failure(X_is_finite: bool, y: Array, coef: Array, intercept: Array) 
 
 @register_jitable
 def all_finite(values: Array) -> bool:
-    return values.size == 0 or bool(np.isfinite(values.min()) and np.isfinite(values.max()))
+    return _all_within(values.ravel(), _LOWEST, np.inf)

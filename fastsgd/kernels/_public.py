@@ -5,18 +5,23 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numba.extending import overload
 
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.matrices import NO_VALUES, as_contiguous, as_matrix, as_rows, refuse_non_finite
 from fastsgd._jit.rows import Rows
-from fastsgd._jit.threads import MAX_THREADS
+from fastsgd._jit.threads import MAX_THREADS, rows_per_call
 from fastsgd._sgd.epochs import Epoch, Span, no_state, run_epoch, span_of
 from fastsgd._sgd.merging import MERGES
+from fastsgd._sgd.optimizers import RepeatedColumnError
 from fastsgd._sgd.slopes import Data, Softmax
-from fastsgd._sgd.state import State, arrays_of
+from fastsgd._sgd.state import State
 from fastsgd.kernels import _arguments as arguments
+from fastsgd.kernels import _compiled
 from fastsgd.losses import Loss, get_loss
 from fastsgd.schedules import rates_between
+
+_SHORT_CALL = 1 << 12  # rows; with more, the time of the Python around the loop is slight
 
 
 def sgd_epoch(
@@ -184,16 +189,83 @@ def parallel_epoch(
         raise ValueError(f"merge must be 'momentum' or 'average'; got {merge!r}.")
     loss, size = get_loss("squared_error" if loss is None else loss), operator.index(batch_size)
     _check_in_place("coef", coef)
-    n_outputs, order = len(coef) if coef.ndim == 2 else 1, _as_order(order)
-    offsets = np.zeros(n_outputs) if intercept is None else _check_in_place("intercept", intercept)
-    start = no_state(n_outputs) if state is None else _checked_state(state, coef)
-    # Plain SGD is linear in a row's entries, so it need not spend an epoch's time on sorting them.
-    rows, shape = _as_rows(X, sort=start.moments is not None)
-    y, l1, l2 = np.asarray(y), float(l1), float(l2)
+    if intercept is not None:
+        _check_in_place("intercept", intercept)
+    if state is not None:
+        _check_state(state, coef)
+    y, order = _as_numbers("y", y), _as_order(order)
+    weights = None if sample_weight is None else _as_numbers("sample_weight", sample_weight)
+    given = y, coef, intercept, order, eta, size, loss, float(l1), float(l2), weights, state
+    if n_threads == 1 and _is_short(X, y, order, coef):
+        return _short_epoch(X, *given)
+    try:  # Sorting the rows of CSR costs as much as an epoch, and only this case needs it.
+        return _long_epoch(X, *given, n_threads, merge)
+    except RepeatedColumnError:
+        return _long_epoch(as_matrix(X), *given, n_threads, merge)
+
+
+def _is_short(X: Any, y: Array, order: Array, coef: Array) -> bool:
+    """Whether a call visits a few rows of a large table that is ready to be read."""
+    if order.ndim != 1 or y.ndim == 0 or not arguments.visits_few(order, len(y)):
+        return False
+    rows = X.rows if type(X) is arguments.Prepared else X
+    if type(rows) is np.ndarray:
+        is_brief = len(order) <= min(_SHORT_CALL, rows_per_call(0, coef.size))
+        return is_brief and rows.ndim == 2 and _is_ready(rows, "fd")
+    return rows is not X and len(order) <= _SHORT_CALL
+
+
+def _short_epoch(
+    X: Any,
+    y: Array,
+    coef: Array,
+    intercept: Array | None,
+    order: Array,
+    eta: Any,
+    size: int,
+    loss: Loss,
+    l1: float,
+    l2: float,
+    weights: Array | None,
+    state: State | None,
+) -> float:
+    """Leave the checks too to the code that serves ``@njit`` callers."""
+    if _checks_targets(loss):
+        arguments.check_steps(len(y), order, size, l1, l2)
+        loss.check_targets(y[order])
+    if callable(eta):
+        first = 0 if state is None else state.steps
+        rates = rates_between(eta, first, first - (-len(order) // max(size, 1)))
+        eta = rates.item() if len(rates) == 1 else rates
+    elif type(eta) is not float:
+        eta = as_contiguous(eta, np.float64) if np.ndim(eta) else float(eta)
+    given = X, y, coef, intercept, order, eta, None if size == 1 else size, loss.compiled
+    return _compiled.short_epoch(*given, l1 or None, l2, weights, state)
+
+
+def _long_epoch(
+    X: Any,
+    y: Array,
+    coef: Array,
+    intercept: Array | None,
+    order: Array,
+    eta: Any,
+    size: int,
+    loss: Loss,
+    l1: float,
+    l2: float,
+    weights: Array | None,
+    state: State | None,
+    n_threads: int,
+    merge: str,
+) -> float:
+    n_outputs, (rows, shape) = len(coef) if coef.ndim == 2 else 1, _as_rows(X)
+    offsets = np.zeros(n_outputs) if intercept is None else intercept
+    start = no_state(n_outputs) if state is None else state
     arguments.check_shapes(shape, y, coef, offsets, loss.is_multiclass)
     arguments.check_steps(shape[0], order, size, l1, l2)
     rates = _as_rates(eta, -(-len(order) // size), start.steps)
-    data, order = _as_data(rows, y, sample_weight, order, loss)
+    data, order = _as_data(rows, y, weights, order, loss)
 
     row_loss = Softmax(n_outputs) if loss.is_multiclass else loss.compiled
     visit = span_of(order), len(order), rates, size
@@ -210,12 +282,12 @@ def parallel_epoch(
     return sum(losses) / weight if weight else 0.0
 
 
-def _as_rows(X: Any, sort: bool) -> tuple[Rows, tuple[int, int]]:
+def _as_rows(X: Any) -> tuple[Rows, tuple[int, int]]:
     """An array is left as it is, until the rows to visit are known."""
     if isinstance(X, arguments.Prepared):
         return X
     if type(X) is not np.ndarray or X.ndim != 2:
-        X = as_matrix(X, sort)
+        X = as_matrix(X, sort=False)
     return as_rows(X), X.shape
 
 
@@ -223,21 +295,23 @@ def _as_data(X: Rows, y: Array, weights: Any, order: Array, loss: Loss) -> tuple
     """Check and convert the rows that are visited. Return them with the order to read them in."""
     n_rows = len(y)
     if weights is not None:
-        weights = _as_numbers("sample_weight", weights)
         arguments.check_weights(weights, n_rows, order)
-    y, is_short = _as_numbers("y", y), arguments.visits_few(order, n_rows)
-    if not (loss.constant_hessian or loss.is_multiclass):  # Those accept any target, or check it.
-        loss.check_targets(as_contiguous(y[order] if is_short else y, np.float64))
+    is_short = arguments.visits_few(order, n_rows)
+    if _checks_targets(loss):
+        loss.check_targets(y[order] if is_short else y)
     if isinstance(X, np.ndarray) and not _is_ready(X, "fd"):
         if is_short and len(order):
             X, y, weights = X[order], y[order], None if weights is None else weights[order]
             order = np.arange(len(order))
         X = as_matrix(X)
     y = y.reshape(-1) if y.shape[1:] == (1,) else y
-    y = y if _is_ready(y, "d") else arguments.as_floats(y, order)
-    if weights is not None and not _is_ready(weights, "d"):
-        weights = arguments.as_floats(weights, order)
-    return (X, y, NO_VALUES if weights is None else weights, 1.0), order
+    weights = NO_VALUES if weights is None else as_contiguous(weights, np.float64)
+    return (X, as_contiguous(y, np.float64), weights, 1.0), order
+
+
+def _checks_targets(loss: Loss) -> bool:
+    """The squared loss takes any, and the loop itself checks class numbers."""
+    return not (loss.constant_hessian or loss.is_multiclass)
 
 
 def _is_ready(array: Array, codes: str) -> bool:
@@ -247,9 +321,11 @@ def _is_ready(array: Array, codes: str) -> bool:
 
 def _as_numbers(name: str, values: Any) -> Array:
     values = np.asarray(values)
-    if values.dtype.kind not in "biufO":
-        raise ValueError(f"{name} must hold real numbers; got dtype {values.dtype}.")
-    return values
+    dtype = values.dtype
+    if dtype.kind not in "biufO":
+        raise ValueError(f"{name} must hold real numbers; got dtype {dtype}.")
+    is_compilable = dtype.char not in "egO" and dtype.isnative and values.flags.aligned
+    return values if is_compilable else values.astype(np.float64)
 
 
 def _as_order(order: Any) -> Array:
@@ -269,19 +345,22 @@ def _as_rates(eta: Any, n_updates: int, first: int) -> Span:
     return lambda start, stop: rates[start - first : stop - first] if one_each else rates
 
 
-def _checked_state(state: Any, coef: Array) -> State:
+def _check_state(state: Any, coef: Array) -> None:
     if not isinstance(state, State):
         raise TypeError(f"state must be a fastsgd.kernels.State or None; got {state!r}.")
     arguments.check_state(state.shape, coef.shape)
-    if not all(array.flags.writeable for array in arrays_of(state).values()):
+    if not all(array is None or array.flags.writeable for array in state[-4:]):
         raise ValueError("state is updated in place, but is read-only. Pass state.copy().")
-    return state
 
 
-def _check_in_place(name: str, array: Any) -> Array:
+def _check_in_place(name: str, array: Any) -> None:
     if not (isinstance(array, np.ndarray) and array.dtype == np.float64 and array.flags.writeable):
         raise ValueError(
             f"{name} is updated in place, so it must be a writable float64 array. "
             f"Pass np.array({name}, dtype=np.float64, ndmin=1)."
         )
-    return array
+
+
+for _public in sgd_epoch, minibatch_epoch, full_batch_step:
+    _body = getattr(_compiled, _public.__name__)
+    overload(_public, strict=False)(lambda *_, body=_body, **__: body)

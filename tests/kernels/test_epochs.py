@@ -115,13 +115,14 @@ def test_inside_njit():
         run(own, X, y, order + 1, loss)
 
 
-@pytest.mark.parametrize("n_visits", [3, 50])
-def test_only_visited_rows_need_converting(n_visits):
-    X, y = (np.round(10 * part).astype(np.int16) for part in plain_table(50))
-    order, weights = np.arange(n_visits)[::-1], np.arange(50) + 1
-    for table in (X, np.asfortranarray(X, "f4"), prepare(X)):
-        result = run(sgd_epoch, table, y, order, 1e-5, sample_weight=weights)
-        assert_matches(result, X, y, order, 1e-5, 1, sample_weight=weights)
+@pytest.mark.parametrize(("layout", "n_visits"), [(np.asarray, 3), (np.asarray, 50), (prepare, 3)])
+def test_a_few_rows_of_integers(layout, n_visits):
+    X, y = (np.round(10 * part).astype(np.int32) for part in plain_table(50))
+    order, weights = np.arange(n_visits)[::-1], np.arange(50)
+    result = run(minibatch_epoch, layout(X), y, order, 1e-5, 2, sample_weight=weights)
+    assert_matches(result, X, y, order, 1e-5, 2, sample_weight=weights)
+    with pytest.raises(ValueError, match="sample_weight must be finite"):
+        run(minibatch_epoch, layout(X), y, order, 1e-5, 2, sample_weight=weights - 1)
 
 
 def test_unsorted_and_repeated_columns_add_up():

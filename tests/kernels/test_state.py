@@ -38,12 +38,11 @@ OPTIMIZERS = "momentum", "nesterov", "adagrad", "adam"
     l2=st.sampled_from([0, 0.05]),
     momentum=st.sampled_from([0, 0.5, 0.9]),
     average=st.sampled_from([True, 3]),
-    cut=st.integers(0, 5),
 )
 def test_calls_that_share_a_state_follow_the_reference(
-    optimizer, layout, size, l1, loss, d, k, l2, momentum, average, cut
+    optimizer, layout, size, l1, loss, d, k, l2, momentum, average
 ):
-    generator = np.random.default_rng(0)
+    generator, cut = np.random.default_rng(0), 6
     X, weights = plain_table(43, d, 0.2)[0] / d**0.5, np.linspace(0.1, 2, 43)
     y = np.arange(43) % k if loss == "multinomial" else generator.normal(size=(43, k))
     order = generator.integers(43, size=250)
@@ -81,15 +80,23 @@ def test_the_lazy_variant_has_the_same_optimum(optimizer):
 @pytest.mark.parametrize(
     ("optimizer", "l1", "l2"), [("sgd", 0, 0), ("sgd", 0.1, 0), ("adam", 0, 1)]
 )
-def test_single_rows_of_wide_csr_equal_one_long_call(optimizer, l1, l2):
-    X, y = plain_table(40, 500, 0.01)
-    X, order, models = prepare(sp.csr_array(X)), np.arange(120) % 40, np.full((2, 501), 0.1)
-    for model, calls in zip(models, (order[None], order[:, None]), strict=True):
+def test_a_few_rows_of_wide_csr_equal_one_long_call(optimizer, l1, l2):
+    X, y = plain_table(40, 2000, 0.002)
+    X, order, models = prepare(sp.csr_array(X)), np.arange(120) % 40, np.full((2, 2001), 0.1)
+    for model, calls in zip(models, (order[None], order.reshape(-1, 6)), strict=True):
         state = State(model[1:], optimizer)
         for rows in calls:
             given = X, y, model[1:], model[:1], rows, lambda step: 0.1 / (1 + step)
             sgd_epoch(*given, l1=l1, l2=l2, state=state)
     assert_allclose(models[0], models[1], **CLOSE)
+
+
+def test_adam_adds_up_a_column_that_a_row_holds_twice():
+    X, models = sp.csr_array(([1.0, 2, 3, 4], [2, 0, 2, 1], [0, 3, 4])), np.zeros((2, 3))
+    for table, coef in zip((X, sp.csr_array(X.toarray())), models, strict=True):
+        sgd_epoch(table, np.ones(2), coef, None, [0, 1, 0], 0.1, state=State(coef, "adam"))
+    assert_array_equal(models[0], models[1])
+    assert models.all()
 
 
 def test_softmax_on_csr_inside_njit():

@@ -1,4 +1,4 @@
-"""The serial kernels as a user's ``@njit`` function calls them."""
+"""The serial kernels as compiled code, for a user's ``@njit`` function and for short calls."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,36 +7,23 @@ import numpy as np
 from numba import types
 from numba.extending import overload, register_jitable
 
-from fastsgd._jit.compilation import Kernel
 from fastsgd._jit.loss_calls import SQUARED_ADDRESS, CompiledLoss
-from fastsgd._sgd import layouts, workspace
-from fastsgd._sgd.descent import descend
+from fastsgd._sgd.one_call import AllocatingKernel, descend_at_once, or_default
 from fastsgd._sgd.optimizers import SGD
 from fastsgd._sgd.slopes import Softmax
-from fastsgd._sgd.state import NO_AVERAGE, STEPS, State, StateFields
-from fastsgd._sgd.workspace import is_array, is_csr, is_none
+from fastsgd._sgd.state import NO_AVERAGE, State, StateFields
+from fastsgd._sgd.workspace import is_array, is_none
 from fastsgd.kernels import _arguments as arguments
-from fastsgd.kernels._public import full_batch_step, minibatch_epoch, sgd_epoch
-
-
-def _compile_as(public: Any, select: Callable[..., Any]) -> Any:
-    """Let compiled code call ``public``. ``select`` picks its code by the arguments' types."""
-    overload(public, strict=False)(lambda *kinds, **keywords: select(*kinds, **keywords))
-    return public
 
 
 def _only_compiled(select: Callable[..., Any]) -> Any:
-    return _compile_as(lambda *_: None, select)
+    """Return a function for compiled code. ``select`` picks its body by the arguments' types."""
 
+    def function(*_: Any) -> Any:
+        raise NotImplementedError("This operation runs in compiled code only.")
 
-def _link(kernel: Kernel) -> None:
-    """The user's function gets the cached machine code, which its own flags do not reach."""
-
-    def select(*kinds: Any) -> Any:
-        compiled = kernel.variant(kinds)
-        return lambda *values: compiled(*values)
-
-    _compile_as(kernel, select)
+    overload(function, strict=False)(select)
+    return function
 
 
 def _is_a(kind: Any, cls: type) -> bool:
@@ -71,7 +58,14 @@ def _as_floats(values: Any, order: Any) -> Any:
         return lambda values, order: np.empty(0)
     if values.dtype == types.float64 and values.layout == "C":
         return lambda values, order: values
-    return lambda values, order: arguments.as_floats(values, order)
+
+    def visited_as_floats(values: Any, order: Any) -> Any:
+        floats = np.empty(values.shape)
+        for row in order:
+            floats[row] = values[row]
+        return floats
+
+    return visited_as_floats
 
 
 @_only_compiled
@@ -115,33 +109,12 @@ def _as_state(state: Any, coef: Any, n_outputs: Any) -> Any:
 
 
 @_only_compiled
-def _or_default(value: Any, default: Any) -> Any:
-    return (lambda value, default: default) if is_none(value) else (lambda value, default: value)
-
-
-@_only_compiled
 def _copy_back(coef: Any, model: Any) -> Any:
     def copy(coef: Any, model: Any) -> None:
         for position, value in enumerate(model.flat):
             coef.flat[position] = value
 
     return (lambda coef, model: None) if coef.layout == "C" else copy
-
-
-@register_jitable
-def _run(visit: Any, model: Any, several: Any, batch_size: Any, l1: Any, l2: float) -> Any:
-    """Return the sums of the weights and losses seen; none if the descent failed."""
-    (data, order, rates, loss), (coef, intercept, fit_intercept, state) = visit, model
-    X, sparse, strength = data[0], is_csr(data[0]), float(_or_default(l1, 0.0))
-    columns = workspace.moving_columns(X, order, coef.shape[2], state, strength, l2)
-    room = -(-len(order) // _or_default(batch_size, 1)), columns, np.empty(0)
-    work = workspace.open_workspace(X, coef, intercept, state, several, batch_size, l1, *room)
-    average_from = state.average_from - state.counts[0, STEPS]
-    descend(data, order, rates, loss, strength, l2, fit_intercept, average_from, *work[:])
-    if not workspace.save_model(work, coef, intercept, sparse, columns):
-        return np.empty(0)
-    workspace.save_state(work, state, sparse, columns)
-    return work.gradient.seen
 
 
 @_only_compiled
@@ -153,7 +126,7 @@ def _at_most(batch_size: Any, n_rows: Any) -> Any:
 
 
 @register_jitable
-def _epoch(
+def minibatch_epoch(
     X: Any,
     y: Any,
     coef: Any,
@@ -168,10 +141,10 @@ def _epoch(
     state: Any = None,
 ) -> float:
     (rows, shape), visits, formula = _rows_and_shape(X), _as_order(order), _as_loss(loss)
-    n_outputs, size = len(coef) if coef.ndim == 2 else 1, _or_default(batch_size, 1)
-    offsets, (rates, one_each) = _or_default(intercept, np.zeros(n_outputs)), _as_rates(eta)
+    n_outputs, size = len(coef) if coef.ndim == 2 else 1, or_default(batch_size, 1)
+    offsets, (rates, one_each) = or_default(intercept, np.zeros(n_outputs)), _as_rates(eta)
     arguments.check_shapes(shape, y, coef, offsets, formula.is_multiclass)
-    arguments.check_steps(shape[0], visits, size, _or_default(l1, 0.0), l2)
+    arguments.check_steps(shape[0], visits, size, or_default(l1, 0.0), l2)
     arguments.check_rates(rates, one_each, -(-len(visits) // size))
     if sample_weight is not None:
         arguments.check_weights(sample_weight, shape[0], visits)
@@ -181,19 +154,21 @@ def _epoch(
     several, row_loss = _outputs(coef, offsets, y, formula)
     data = rows, _as_floats(y, visits), _as_floats(sample_weight, visits), 1.0
     weights = np.ascontiguousarray(coef).reshape(n_outputs, 1, shape[1])
-    model = weights, offsets, intercept is not None, start
-    given = (data, visits, rates, row_loss), model, several, _at_most(batch_size, len(visits))
+    given = data, visits, rates, row_loss, weights, offsets, intercept is not None, start, several
     if l1 is not None and l1 > 0:
-        seen = _run(*given, float(l1), float(l2))
+        seen = descend_at_once(*given, _at_most(batch_size, len(visits)), float(l1), float(l2))
     else:
-        seen = _run(*given, None, float(l2))
+        seen = descend_at_once(*given, _at_most(batch_size, len(visits)), None, float(l2))
     if not len(seen):
         arguments.explain_failure(arguments.all_finite(_values_of(rows)), y, coef, offsets)
     _copy_back(coef, weights)
-    return seen[1:].sum() / seen[0] if seen[0] else 0.0
+    total = 0.0
+    for k in range(n_outputs):
+        total += seen[1 + k]
+    return total / seen[0] if seen[0] else 0.0
 
 
-def _sgd_epoch(
+def sgd_epoch(
     X: Any,
     y: Any,
     coef: Any,
@@ -206,10 +181,12 @@ def _sgd_epoch(
     sample_weight: Any = None,
     state: Any = None,
 ) -> float:
-    return _epoch(X, y, coef, intercept, order, eta, None, loss, l1, l2, sample_weight, state)
+    return minibatch_epoch(
+        X, y, coef, intercept, order, eta, None, loss, l1, l2, sample_weight, state
+    )
 
 
-def _full_batch_step(
+def full_batch_step(
     X: Any,
     y: Any,
     coef: Any,
@@ -222,11 +199,9 @@ def _full_batch_step(
     state: Any = None,
 ) -> float:
     rows, size = np.arange(len(y)), max(len(y), 1)
-    return _epoch(X, y, coef, intercept, rows, eta, size, loss, l1, l2, sample_weight, state)
+    return minibatch_epoch(
+        X, y, coef, intercept, rows, eta, size, loss, l1, l2, sample_weight, state
+    )
 
 
-for _kernel in descend, layouts.pack, layouts.unpack, layouts.is_finite, workspace.note_columns:
-    _link(_kernel)
-_compile_as(minibatch_epoch, lambda *_, **__: _epoch)
-_compile_as(sgd_epoch, lambda *_, **__: _sgd_epoch)
-_compile_as(full_batch_step, lambda *_, **__: _full_batch_step)
+short_epoch = AllocatingKernel(minibatch_epoch)
