@@ -34,7 +34,7 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
     For two classes, with ``y`` read as -1 and 1, it minimises
 
     ``sum(s * loss(y, X @ coef + intercept)) / sum(s)
-    + alpha * (l1_ratio * |coef|_1 + (1 - l1_ratio) / 2 * |coef|^2)``
+    + sum(l1_ * |coef|) + sum(l2_ * coef^2) / 2``
 
     With more, it does so for each class against the rest. A ``y`` with several
     columns of zeros and ones, dense or sparse, is multi-label: each column has a
@@ -76,14 +76,14 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
         loss: str | Loss = "hinge",
         *,
         penalty: str | None = "l2",
-        alpha: float = 1e-4,
+        alpha: float | str = "auto",
         l1_ratio: float | None = 0.15,
         fit_intercept: bool = True,
         max_iter: int = 1000,
         tol: float | None = 1e-4,
         shuffle: bool = True,
         verbose: int = 0,
-        epsilon: float = 0.1,
+        epsilon: float | str = "auto",
         n_jobs: int | None = None,
         random_state: Any = None,
         learning_rate: str | Schedule = "auto",

@@ -23,7 +23,7 @@ class SGDRegressor(RegressorMixin, BaseSGD):
     It minimises, in the units of the data,
 
     ``sum(s * loss(y, X @ coef + intercept)) / sum(s)
-    + alpha * (l1_ratio * |coef|_1 + (1 - l1_ratio) / 2 * |coef|^2)``
+    + sum(l1_ * |coef|) + sum(l2_ * coef^2) / 2``
 
     Parameters
     ----------
@@ -33,8 +33,10 @@ class SGDRegressor(RegressorMixin, BaseSGD):
         "tweedie". `fastsgd.losses.get_loss` gives the formulas.
     penalty : {"l2", "l1", "elasticnet", None}, default="l2"
         "l2" sets ``l1_ratio`` to 0, "l1" to 1, and None sets ``alpha`` to 0.
-    alpha : float, default=1e-4
-        The strength of the penalty.
+    alpha : float or "auto", default="auto"
+        A number gives ``l1_ = alpha * l1_ratio`` and ``l2_ = alpha * (1 - l1_ratio)``.
+        "auto" chooses a strength for each column from the data, so that predictions
+        do not depend on any unit. Under a schedule it is 1e-4.
     l1_ratio : float, default=0.15
         The share of L1 in "elasticnet".
     fit_intercept : bool, default=True
@@ -42,17 +44,18 @@ class SGDRegressor(RegressorMixin, BaseSGD):
     max_iter : int, default=1000
         The most epochs.
     tol : float or None, default=1e-4
-        Under "auto", the most that the objective may exceed its optimum, relative
+        Without a schedule, the most that the objective may exceed its optimum, relative
         to itself or to its gain over a constant model, whichever is smaller. With
         a schedule, the relative fall of the objective that counts as progress.
         None runs ``max_iter`` epochs.
     shuffle : bool, default=True
-        Whether each epoch takes the rows in a new order. Under "auto", `fit`
-        always samples rows; False fixes the seed.
+        Whether each epoch takes the rows in a new order. Without a schedule,
+        `fit` always samples rows; False fixes the seed.
     verbose : int, default=0
         1 or more shows a progress bar.
-    epsilon : float, default=0.1
+    epsilon : float or "auto", default="auto"
         The threshold of the Huber and epsilon-insensitive losses, in units of y.
+        "auto" is a share of the residuals' robust spread. Under a schedule it is 0.1.
     random_state : int, RandomState, Generator or None, default=None
         The same seed and ``n_jobs`` give the same bits.
     learning_rate : str or callable, default="auto"
@@ -86,12 +89,12 @@ class SGDRegressor(RegressorMixin, BaseSGD):
     power : float, default=1.5
         The variance power of the "tweedie" loss, 1 or more.
     standardize : bool, default=False
-        Whether the penalty acts on ``coef * std(column)``, so that units do not
-        matter. ``coef_`` stays in the units of X.
+        Whether a stated ``alpha`` acts on ``coef * std(column)``, so that units do
+        not matter. ``coef_`` stays in the units of X.
     penalty_factor : array of shape (n_features,) or dict, default=None
         Multiplies each column's penalty; 0 leaves it unpenalised. A dict goes by
         the names of a frame's columns, and gives 1 to those it leaves out.
-    positive : bool, boolean mask or list of names, default=False
+    positive : bool, boolean mask, list of names or dict, default=False
         The columns whose coefficients may not be negative.
     interactions : list of pairs of column names, "pairs" or None, default=None
         For frames. Two categorical columns give a coefficient for each pair of levels
@@ -99,7 +102,7 @@ class SGDRegressor(RegressorMixin, BaseSGD):
         one for their product. "pairs" takes all pairs of categorical columns. With
         them, the model may have up to 10 million coefficients.
     half_life : float, default=None
-        For `partial_fit` under "auto": a row's weight halves with every
+        For `partial_fit` without a schedule: a row's weight halves with every
         ``half_life`` rows that follow, so that the model tracks a relation that
         changes. It is 1 or more, and the rows of a chunk are taken in order.
 
@@ -107,6 +110,10 @@ class SGDRegressor(RegressorMixin, BaseSGD):
     ----------
     coef_ : ndarray of shape (n_features,) or (n_outputs, n_features)
     intercept_ : ndarray of shape (n_outputs,)
+    l1_, l2_ : ndarray
+        The strengths of the penalty. They broadcast against ``coef_``.
+    epsilon_ : float or ndarray of shape (n_outputs,)
+        Only for a loss that has a threshold.
     converged_ : bool
         Whether the fit met ``tol``.
     history_ : structured ndarray of shape (n_iter_,)
@@ -139,14 +146,14 @@ class SGDRegressor(RegressorMixin, BaseSGD):
         loss: str | Loss = "squared_error",
         *,
         penalty: str | None = "l2",
-        alpha: float = 1e-4,
+        alpha: float | str = "auto",
         l1_ratio: float | None = 0.15,
         fit_intercept: bool = True,
         max_iter: int = 1000,
         tol: float | None = 1e-4,
         shuffle: bool = True,
         verbose: int = 0,
-        epsilon: float = 0.1,
+        epsilon: float | str = "auto",
         random_state: Any = None,
         learning_rate: str | Schedule = "auto",
         eta0: float | None = None,

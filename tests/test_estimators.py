@@ -66,14 +66,17 @@ def test_pipelines_and_searches_on_frames(kind, targets, library):
 def test_metadata_routing():
     weights = np.arange(400.0) ** 2
     with sklearn.config_context(enable_metadata_routing=True):
-        pipeline = make_pipeline(SGDRegressor().set_fit_request(sample_weight=True))
+        pipeline = make_pipeline(SGDRegressor(alpha=1e-4).set_fit_request(sample_weight=True))
         assert_optimal(Task(X, y, weights=weights), pipeline.fit(X, y, sample_weight=weights)[0])
 
 
 def test_several_outputs():
     targets = np.column_stack([y, 1e6 * np.sin(y)])
     exact = linear_model.Ridge(1e-4 * len(y)).fit(X, targets)
-    for model in (SGDRegressor().fit(X, targets), SGDRegressor().partial_fit(X, targets)):
+    for model in (
+        SGDRegressor(alpha=1e-4).fit(X, targets),
+        SGDRegressor(alpha=1e-4).partial_fit(X, targets),
+    ):
         assert np.all(abs(model.predict(X) - exact.predict(X)) < 0.02 * targets.std(axis=0))
         assert model.predict(X[:1]).shape == (1, 2)
 
@@ -87,7 +90,7 @@ def test_a_log_link_predicts_the_mean():
 def test_multiclass_probabilities():
     newton = linear_model.LogisticRegression(C=1e4 / len(y), solver="newton-cholesky", tol=1e-10)
     exact = OneVsRestClassifier(newton).fit(X, LABELS)
-    model = SGDClassifier("log_loss", tol=1e-12).fit(X, LABELS)
+    model = SGDClassifier("log_loss", alpha=1e-4, tol=1e-12).fit(X, LABELS)
     assert_allclose(model.predict_proba(X), exact.predict_proba(X), atol=1e-5)
     assert_array_equal(model.predict(X), exact.predict(X))
     assert not hasattr(SGDClassifier(), "predict_proba")
@@ -104,7 +107,7 @@ def test_class_weights(class_weight):
     signs = np.where(y > 62, 1, -1)
     weight = 7 if class_weight != "balanced" else np.sum(signs < 0) / np.sum(signs > 0)
     task = Task(X, signs, "hinge", weights=np.where(signs > 0, weight, 1))
-    assert_optimal(task, SGDClassifier(class_weight=class_weight).fit(X, signs))
+    assert_optimal(task, SGDClassifier(alpha=1e-4, class_weight=class_weight).fit(X, signs))
 
 
 def test_partial_fit_refuses_unknown_labels():

@@ -89,7 +89,8 @@ class BaseSGD(FittedAttributes, callbacks.CallbackSupportMixin, BaseEstimator):
             source = reader.source(X, y, sample_weight, in_place)
             targets = self._learn_targets(source)
             if self.early_stopping and isinstance(source, MemorySource):
-                fraction, stratified = self.validation_fraction, is_classifier(self)
+                fraction = self.validation_fraction
+                stratified = is_classifier(self) and source.block.y.ndim == 1
                 block, validation = holdout.split(source.block, fraction, stratified, split_state)
                 source = MemorySource(block)
             data = {"X": X, "y": y}

@@ -24,7 +24,7 @@ class ColumnOptions(NamedTuple):
         given = settings.column_options
         factors = _factors(given.get("penalty_factor"), encoding)
         # Levels are never scaled: that would take the penalty off rare ones, which need it most.
-        standardized = "standardize" in given and ~encoding.is_level
+        standardized = "standardize" in given and not settings.auto.alpha and ~encoding.is_level
         return cls(factors, standardized, _positive(given.get("positive", False), encoding))
 
     def applied(self, problem: Problem, dataset: Dataset) -> Problem:
@@ -34,8 +34,9 @@ class ColumnOptions(NamedTuple):
             measured = np.zeros(dataset.n_features)
             measured[dataset.kept(np.arange(len(measured)))] = dataset.column_variances
             variances = np.where(self.standardized & (measured > 0), measured, 1.0)
-        l1, l2 = problem.penalty.l1, problem.penalty.l2
-        l1, l2 = l1 and l1 * self.factors * np.sqrt(variances), l2 and l2 * self.factors * variances
+        penalty = problem.penalty
+        l1 = penalty.l1 * (self.factors * np.sqrt(variances)) if penalty.has_l1 else 0.0
+        l2 = penalty.l2 * (self.factors * variances) if penalty.has_l2 else 0.0
         return problem._replace(penalty=Penalty(l1, l2, self.positive))
 
 

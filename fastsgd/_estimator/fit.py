@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from fastsgd._auto.choice import chosen_problems
 from fastsgd._batch.driver import AutomaticSolver
 from fastsgd._design.blocks import Block
 from fastsgd._design.dataset import Dataset
@@ -18,6 +19,7 @@ from fastsgd._estimator.prediction import margins
 from fastsgd._estimator.settings import Settings
 from fastsgd._input.encoding import Encoding
 from fastsgd._jit.compilation import Array
+from fastsgd._objective.penalty import Penalty, Problem
 from fastsgd._online.summary import FitSummary, describe_objective
 from fastsgd._sgd.learner import ScheduledFit
 from fastsgd._sgd.scheduled import ScheduledOptions
@@ -44,7 +46,10 @@ class Fit:
         columns = ColumnOptions.of(settings, encoding)
         blocks = source.transformed(targets.encode, problem.loss)
         dataset = Dataset(blocks, targets.n_outputs, problem.fit_intercept)
-        self._problems = [columns.applied(problem, dataset)] * targets.n_outputs
+        kinds = encoding.groups, encoding.is_level, self._unfitted.classes is not None
+        chosen = chosen_problems(dataset, problem, settings.auto, *kinds)
+        applied = {each: columns.applied(each, dataset) for each in set(chosen)}
+        self._problems = [applied[each] for each in chosen]
         self.solver = AutomaticSolver(dataset, self._problems, options, start)
 
     def epochs(
@@ -86,9 +91,20 @@ class Fit:
             return replace(model, learner=solver.conclude())
         by_column = bool(settings.column_options)
         description = describe_objective(settings.problem, settings.auto, self._targets, by_column)
-        chosen = self._problems[0].penalty, self._problems[0].epsilon
+        chosen = _of_all_outputs(self._problems)
         summary = FitSummary(solver.conclude(), description, solver.name, solver.converged, *chosen)
         return replace(model, learner=summary).with_weights(solver.model)
+
+
+def _of_all_outputs(problems: list[Problem]) -> tuple[Penalty, Any]:
+    """Return the penalty and the epsilon, with a row or a value for each output if they differ."""
+    if len(set(problems)) == 1:
+        return problems[0].penalty, problems[0].epsilon
+    l1, l2, epsilons = zip(
+        *((p.penalty.l1, p.penalty.l2, p.epsilon) for p in problems), strict=True
+    )
+    penalty = Penalty(*(np.vstack(np.broadcast_arrays(*values)) for values in (l1, l2)))
+    return penalty, None if epsilons[0] is None else np.array(epsilons)
 
 
 def first_weights(coef: Any, intercept: Any, n_outputs: int, width: int) -> Array | None:

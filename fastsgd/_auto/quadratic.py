@@ -1,0 +1,190 @@
+"""A loss as a quadratic function of the coefficients, from one pass over the rows."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from fastsgd._auto.columns import Columns
+from fastsgd._design.dataset import Dataset
+from fastsgd._design.table import Table
+from fastsgd._jit.compilation import Array
+from fastsgd._objective.datafit import Envelope, Terms
+
+_EXACT_COLUMNS = 256  # Inverting a matrix of this size takes a few milliseconds.
+ROUNDING = 1e-14  # Sums over the rows may be wrong by this share of their size.
+_KEPT_INVERSES = 32  # They take up to 16 MB.
+_GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly over the unit interval.
+
+
+class Rows(NamedTuple):
+    """Weighted terms of some rows. The last two have a row for each output."""
+
+    curvatures: Array
+    targets: Array  # the margin at the foot of the parabola, times its curvature
+    squared_slopes: Array
+
+
+class LeastSquares(NamedTuple):
+    """Regressions on ``margin + clip(y - margin, -reach, reach)``, less a centre, over a unit.
+
+    Each field has a value for each output, and ``models`` a row. They give the margins.
+    """
+
+    outputs: Sequence[int] | Array
+    centre: Array
+    unit: Array | float = 1.0
+    models: Array | None = None
+    reach: Array | float = np.inf
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.outputs)
+
+    def rows(self, table: Table, rows: slice, shares: Array) -> Rows:
+        y = np.array([table.targets(output, rows) for output in self.outputs]).T
+        if self.models is not None:
+            margins = table.design.multiplier(self.models)(rows).T
+            y = np.clip(y, margins - self.reach, margins + self.reach)
+        y = ((y - self.centre) / self.unit).T
+        return Rows(shares, shares * y, shares * y * y)
+
+
+class Likelihood(NamedTuple):
+    """One output's smooth loss near a model, as iteratively reweighted least squares sees it."""
+
+    datafit: Envelope
+    model: Array
+    n_outputs: int = 1
+
+    def rows(self, table: Table, rows: slice, shares: Array) -> Rows:
+        margins, (_, slopes, curvatures) = self._terms(table, rows)
+        squared_slopes = np.where(shares > 0, slopes * (slopes / shares), 0.0)
+        return Rows(curvatures[0], curvatures * margins - slopes, squared_slopes)
+
+    def loss(self, table: Table) -> float:
+        return table.total(lambda slices: sum(self._terms(table, s)[1].totals[0] for s in slices))
+
+    def _terms(self, table: Table, rows: slice) -> tuple[Array, Terms]:
+        margins = table.design.multiplier(self.model)(rows)
+        return margins, self.datafit.terms(table, rows, margins)
+
+
+class Quadratic:
+    """``curvature * (w @ H @ w / 2 - cross @ w)`` for ``w = coef * deviations``.
+
+    H is the correlation matrix, with rows weighted by their curvature. For a few columns it is
+    known exactly. For many it is near ``root.T @ root + diag(rest)``: the Nystrom approximation from
+    a core of the columns with the fewest zeros.
+    """
+
+    def __init__(
+        self, dataset: Dataset, loss: LeastSquares | Likelihood, columns: Columns, centred: bool
+    ) -> None:
+        self.columns, self.n_rows = columns, dataset.targets.effective_rows
+        self.n_free, self.is_exact = self.n_rows - centred, len(columns.places) <= _EXACT_COLUMNS
+        self._dataset, self._given = dataset, (loss, 1 / dataset.targets.weight)
+        places, core = columns.places, slice(None) if self.is_exact else _core(columns.counts)
+        gram, sums = dataset.source.total(_sums, *self._given, places[core], not self.is_exact)
+        self.curvature = float(sums[loss.n_outputs, -1])
+        targets, linear, squared = np.split(
+            sums / self.curvature, [loss.n_outputs, -1 - loss.n_outputs]
+        )
+
+        self._means, self._target_means = linear[0, places] * centred, targets[:, -1] * centred
+        # The mean square of each column about its mean: by curvature, then by squared slope.
+        spreads = squared[:, places] - self._means * (
+            2 * linear[:, places] - self._means * linear[:, -1:]
+        )
+        floor = ROUNDING**0.5 * squared[0, places] + ROUNDING * columns.squared_unit * columns.sizes
+        variances = np.maximum(spreads[0], floor)
+        self.deviations, self.squared_slopes = np.sqrt(variances), linear[1:, -1]
+        self.unevenness = np.fmax(spreads[1:] / variances / self.squared_slopes[:, None], 0.0)
+        self.cross = self._standardised(targets)
+
+        gram = (gram if self.is_exact else gram[:, places]) / self.curvature
+        gram -= np.outer(self._means[core], self._means)
+        gram /= np.outer(self.deviations[core], self.deviations)
+        self._inverse = lru_cache(_KEPT_INVERSES)(
+            lambda ridge: np.linalg.inv(gram + np.diag(np.frombuffer(ridge)))
+        )
+        if not self.is_exact:
+            values, vectors = np.linalg.eigh(gram[:, core])
+            is_real = values > ROUNDING * values[-1]
+            self.core, self.root = (
+                core,
+                (vectors[:, is_real] / values[is_real] ** 0.5).T @ gram,
+            )
+            self.rest = np.maximum(1 - np.square(self.root).sum(axis=0), 0.0)
+            self.rest[core] = 0.0
+
+    def inverse(self, ridge: Array) -> Array:
+        """Return that of ``H + diag(ridge)``. Outputs often ask for the same."""
+        return self._inverse(ridge.tobytes())
+
+    def variance(self, output: int) -> float:
+        """Return that of a least-squares target. Any will do for a constant one."""
+        square = self.squared_slopes[output]
+        variance = float(square - self._target_means[output] ** 2)
+        return variance if variance > ROUNDING * square else 1.0
+
+    def model(self, coef: Array, output: int | None = None) -> Array:
+        """Return it in the solver's coordinates, centred or with an output's best intercept."""
+        model = np.zeros((1, self._dataset.width))
+        model[0, self.columns.places] = coef
+        model[0, -1] = (0.0 if output is None else self._target_means[output]) - coef @ self._means
+        return model
+
+    def times(self, w: Array) -> Array:
+        """Return H @ w exactly, at the cost of a pass."""
+        sums = self._dataset.source.total(_product, *self._given, self.model(w / self.deviations))
+        return self._standardised(sums / self.curvature)[0]
+
+    def _standardised(self, sums: Array) -> Array:
+        return (sums[:, self.columns.places] - sums[:, -1:] * self._means) / self.deviations
+
+
+def _core(counts: Array) -> Array:
+    """Return as many columns as cost what the exact method does. Ties are spread evenly."""
+    size = int((_EXACT_COLUMNS**3 / len(counts)) ** 0.5) + 1
+    tie_breaks = np.arange(len(counts)) * _GOLDEN % 1
+    return np.sort(np.lexsort((tie_breaks, -counts))[:size])
+
+
+class _Pair(tuple):
+    def __add__(self, other: tuple) -> "_Pair":
+        return _Pair(map(np.add, self, other))
+
+
+def _sums(
+    table: Table, loss: LeastSquares | Likelihood, scale: float, core: Array, against_all: bool
+) -> _Pair:
+    """Return the core's products, and column sums: of all the terms, and squared of two."""
+    design, count = table.design, loss.n_outputs
+
+    def read(slices: Iterator[slice]) -> _Pair:
+        gram = np.zeros((len(core), design.width if against_all else len(core)))
+        sums = design.column_sums(3 * count + 2, 2 * count + 1)
+        for rows in slices:
+            curvatures, targets, slopes = loss.rows(table, rows, table.shares(rows, scale))
+            factors = np.vstack([targets, curvatures, slopes, curvatures, slopes])
+            sums.add(rows, np.ascontiguousarray(factors))
+            if len(core):
+                gram += design.gram(np.arange(rows.start, rows.stop), curvatures, core, against_all)
+        return _Pair((gram, sums.total()))
+
+    return table.total(read)
+
+
+def _product(table: Table, loss: LeastSquares | Likelihood, scale: float, model: Array) -> Array:
+    def read(slices: Iterator[slice]) -> Array:
+        sums, changes = table.design.column_sums(1, 1), table.design.multiplier(model)
+        for rows in slices:
+            weights = table.shares(rows, scale)
+            if isinstance(loss, Likelihood):
+                weights = loss.rows(table, rows, weights).curvatures
+            sums.add(rows, changes(rows) * weights)
+        return sums.total()
+
+    return table.total(read)
