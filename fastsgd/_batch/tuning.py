@@ -51,6 +51,7 @@ SDCA_LASSO_PASSES = 300  # under L1, where it solves a series of proximal proble
 # Newton's steps are exact and need no seed, so SDCA must save so much on each of a few problems.
 LEAST_SAVING, FEW_PROBLEMS = 2e7, 8
 MOST_DOMINANT_COLUMNS = 32  # that SDCA whitens; each is as costly as one more non-zero in every row
+LARGE_SIZE = 1e6  # Under L1, a column with so many times a common mean square is treated apart.
 
 
 def agree(values: Array, others: Array, factor: float) -> bool:

@@ -23,7 +23,6 @@ _FORCING = 0.1  # Sweeps end with about this share of a step's gain left.
 _TRUSTED_MARGIN = 3.0
 _REVISITS = 1.0  # So many sweeps' worth of entries go to the columns that gain most.
 _DENSE_SHARE = 0.75  # Even the commonest words are in a smaller share of the rows.
-_LARGE_VARIANCE = 1e4  # A large column has this many times the variance of the common words.
 _COLUMN_ENTRIES, _SWEEP_ENTRIES = 10, 10_000  # What the start of each costs, in entries.
 
 
@@ -145,7 +144,7 @@ class CoordinateDescent:
         common = np.partition(np.append(variances, np.zeros(most)), -most - 1)[-most - 1]
         is_dense = self._sizes > _DENSE_SHARE * self._design.n_rows
         is_free = (self._penalty.l1 + self._penalty.l2)[:-1] == 0
-        raw = np.flatnonzero(variances > ~(is_dense | is_free) * _LARGE_VARIANCE * common)
+        raw = np.flatnonzero(variances > ~(is_dense | is_free) * tuning.LARGE_SIZE * common)
         if not len(raw):
             return None
         columns = np.sort(raw[np.lexsort((variances[raw], is_free[raw]))[-most:]])

@@ -25,18 +25,21 @@ _SUM_ROUNDING = 256 * EPSILON  # relative to the terms of a long sum
 class FeasibleSlopes:
     """The cuts of least weighted squares that balance the head. ``price`` is their gap."""
 
-    def __init__(self, metric: ProximalMetric, duals: Array, head: Array, margin: float) -> None:
-        """``margin`` is a typical one. It only decides how much is left to the head's penalty."""
+    def __init__(self, metric: ProximalMetric, duals: Array, head_slope: Array, margin: float) -> None:
+        """``head_slope`` is that of the head's penalty.
+
+        ``margin`` is a typical one. It only decides how much is left to that penalty.
+        """
         self._metric, self._duals = metric, duals
         self._rows = rows = np.flatnonzero(duals[:, SLOPE] != 0)
-        self._cuts, size, l2 = np.empty(len(rows)), len(head), metric.head_l2
+        self._cuts, size, l2 = np.empty(len(rows)), len(head_slope), metric.head_l2
         normal = np.zeros(size)
         for step in range(_MOST_CUT_STEPS):
             sums = np.zeros((size + 2, size))
             price, self.reach = shrink_slopes(
                 metric.row_data, duals, rows, normal, self._cuts, sums
             )
-            gradient, rounding = sums[size] + l2 * head, _SUM_ROUNDING * sums[size + 1]
+            gradient, rounding = sums[size] + head_slope, _SUM_ROUNDING * sums[size + 1]
             left = np.maximum(np.abs(gradient) - rounding.max(initial=0.0), 0.0)
             remainder = np.sum(left**2 / (2 * l2), where=left > 0)
             self.price = price + remainder

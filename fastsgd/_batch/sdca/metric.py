@@ -2,13 +2,17 @@
 
 A row's step is short if the row is long in M^-1, and the centre's is short if M is stiff. The
 intercept has no penalty, and a raw numeric column beside sparse ones has next to none. Those
-form the head, which is whitened. Under L1, the other columns get a proximal term too.
+form the head, which is whitened. Under L1, the other columns get a proximal term too, and the
+slope of the head's L1 term is one more dual variable.
 """
 
 import numpy as np
 
+from fastsgd._batch.newton.active_factors import RootMetric
+from fastsgd._batch.newton.active_set import MetricProx
 from fastsgd._batch.newton.preconditioners.base import NULL_CURVATURE, inverse_or_zero
 from fastsgd._batch.sdca.kernel import HEAD, LENGTH, SHARE
+from fastsgd._batch.tuning import LARGE_SIZE, MOST_DOMINANT_COLUMNS
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.lanes import padded
 from fastsgd._objective.objective import Objective
@@ -31,7 +35,7 @@ class ProximalMetric:
         table, rows = dataset.table, np.arange(dataset.n_rows)
         unit_length = natural_width * dataset.n_rows
         in_head = unpenalised_columns(objective)
-        in_head[dominant] = True
+        in_head[_large_under_l1(objective) if penalty.has_l1 else dominant] = True
         self._width, self._head = dataset.width, np.flatnonzero(in_head)
         self.in_tail = penalty.free & ~in_head
         self._set_tail(objective, _LASSO_CONDITION * unit_length * _WEAKENING**level)
@@ -49,6 +53,7 @@ class ProximalMetric:
         if not self.is_finite:
             return
         self._whiten(head * np.sqrt(weights)[:, None], penalty.l2[self._head])
+        self.head_l1 = penalty.l1[self._head]
         self.head_per_margin, self.has_columns_in_head = stiffness**0.5, in_head[:-1].any()
         self.intercept_step = head_length * penalty.free[-1]  # if that is all the head
 
@@ -60,9 +65,11 @@ class ProximalMetric:
     def _set_tail(self, objective: Objective, length: float) -> None:
         penalty, proximal = objective.penalty, np.zeros(self._width)
         if penalty.has_l1:
-            # Weights in proportion to the root of a column's size are the least for this length.
+            # Weights in proportion to the root of a column's size are the least for this length,
+            # in the units that give all columns the same L1 strength.
             roots = np.sqrt(objective.dataset.column_sizes) * self.in_tail
-            proximal = roots * roots.sum() / length
+            units = np.where(penalty.l1 > 0, penalty.l1, penalty.l1.max())
+            proximal = roots * units * np.sum(roots / units) / length
         self.tail_steps = inverse_or_zero(penalty.l2 + proximal) * self.in_tail
         self.steps, self.thresholds = padded(self.tail_steps), None
         if penalty.has_l1:
@@ -90,9 +97,19 @@ class ProximalMetric:
     def head_of(self, model: Array) -> Array:
         return self._inverse_basis @ model[self._head]
 
+    def head_weights(self, head: Array) -> Array:
+        """Return the weights of a whitened head, after the proximal step of their L1 term."""
+        weights = self._basis @ head
+        if not self.head_l1.any():
+            return weights
+        scale = inverse_or_zero(np.linalg.norm(self._inverse_basis, axis=0))
+        start = weights * inverse_or_zero(scale)
+        prox = MetricProx(RootMetric((self._inverse_basis * scale).T), start)
+        return prox(start, np.zeros(len(start)), self.head_l1 * scale) * scale
+
     def model(self, coef: Array, head: Array) -> Array:
         model = coef[: self._width].copy()
-        model[self._head] = self._basis @ head
+        model[self._head] = self.head_weights(head)
         return model[None]
 
 
@@ -101,6 +118,14 @@ def unpenalised_columns(objective: Objective) -> Array:
     dataset, penalty = objective.dataset, objective.penalty
     are_bare = penalty.free & (penalty.l1 + penalty.l2 == 0)
     return are_bare & (dataset.column_sizes != 0) if dataset.sparse else are_bare
+
+
+def _large_under_l1(objective: Objective) -> Array:
+    """Return the columns that dwarf the common ones, each in units of its L1 strength."""
+    sizes = objective.dataset.column_sizes * inverse_or_zero(objective.penalty.l1) ** 2
+    most = MOST_DOMINANT_COLUMNS
+    common = np.partition(np.append(sizes, np.zeros(most)), -most - 1)[-most - 1]
+    return np.flatnonzero(sizes > LARGE_SIZE * common)
 
 
 def _far_out_discounts(head: Array) -> Array:

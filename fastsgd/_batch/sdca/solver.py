@@ -103,6 +103,7 @@ class ProxSDCA:
         self._head = head = np.empty((3, len(metric.head_l2)))
         head[CENTRE], head[PROXIMAL_SHARE] = metric.head_of(centre), 1 - metric.head_l2
         head[WEIGHTS] = head[PROXIMAL_SHARE] * head[CENTRE] - head_gradient
+        self._head_lasso_slope = np.zeros(len(metric.head_l2))
         self._coef, self._lasso = padded_zeros(1, len(centre))[0], None
         self._coef[: len(centre)] = metric.tail_steps * -gradient
         if metric.thresholds is not None:
@@ -112,11 +113,19 @@ class ProxSDCA:
             self._coef = padded(soft_threshold(*self._lasso))
 
     def current(self) -> Array:
-        return self._metric.model(self._coef, self._head[WEIGHTS])
+        return self._metric.model(self._coef, self._head[WEIGHTS] + self._head_lasso_slope)
+
+    def _step_head_lasso(self, model: Array) -> None:
+        """Take up the slope of the head's L1 term that the current model implies."""
+        if self._metric.head_l1.any():
+            change = self._metric.head_of(model[0]) - self._head[WEIGHTS]
+            self._head[WEIGHTS] += change
+            self._head_lasso_slope -= change
 
     def epoch(self) -> Task[None]:
         yield Job(self._sweeps)
         model, tolerance = self.current(), self._tolerance
+        self._step_head_lasso(model)
         next_aim = max(tolerance.allowed_gap(self.objective) / 2, self._aim / CUT_PER_EPOCH)
         check = _Check(self, model, self._negligible(next_aim))
         loss, self.curvature, self.squared_slope, row_gap = (yield check).totals.tolist()
@@ -146,7 +155,8 @@ class ProxSDCA:
     def _proved_gap(self, model: Array, loss: float, row_gap: float, allowed: float) -> float:
         """Return a true duality gap. It takes a pass only if that could bring it within bounds."""
         margin = self._tolerance.baseline.typical_margin
-        slopes = FeasibleSlopes(self._metric, self.duals, self._head[WEIGHTS], margin)
+        head_slope = self._metric.head_l2 * self._head[WEIGHTS] + self._head_lasso_slope
+        slopes = FeasibleSlopes(self._metric, self.duals, head_slope, margin)
         # The cuts move the weights of the tail by at most their reach, in the norm of L2.
         gap = row_gap + slopes.price + slopes.reach**2 / 2
         if self._lasso is None and (gap <= allowed or row_gap + slopes.price > allowed):
