@@ -1,6 +1,5 @@
 """Putting together the solver of each problem, from what all of them share."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -9,6 +8,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from fastsgd._batch import tuning
 from fastsgd._batch.costs import Costs
 from fastsgd._batch.newton.loop import Newton
 from fastsgd._batch.newton.preconditioners.base import inverse_or_zero
@@ -18,7 +18,7 @@ from fastsgd._batch.newton.smoothing import smoothing_for
 from fastsgd._batch.newton.steps import LinearSteps
 from fastsgd._batch.newton.warm_start import averaged_sgd
 from fastsgd._batch.options import AutomaticOptions, Method, Verdict
-from fastsgd._batch.plan import Plan, select, subsample_rows
+from fastsgd._batch.plan import Plan, newton_cost, select, subsample_rows
 from fastsgd._batch.sdca.group import Group, GroupMember
 from fastsgd._batch.sdca.group_kernel import LANES
 from fastsgd._batch.sdca.metric import ProximalMetric, unpenalised_columns
@@ -42,10 +42,18 @@ class SDCAThenNewton:
     """SDCA, until it stalls or has used its passes. It has the attributes of the one that runs."""
 
     def __init__(
-        self, sdca: Any, most_passes: float, most_epochs: float, newton: Callable[..., Task[Newton]]
+        self, sdca: Any, most_passes: float, costs: Costs, newton: Callable[..., Task[Newton]]
     ) -> None:
-        self._running, self._newton = sdca, newton
-        self._most_passes, self._epochs_left = most_passes, most_epochs
+        self._running, self._newton, self._costs = sdca, newton, costs
+        self._most_passes, self._epochs_left = most_passes, _MOST_SDCA_EPOCHS
+
+    def _is_spent(self) -> bool:
+        costs, most_passes, may_run_out = self._costs, self._most_passes, True
+        if costs.problem.penalty.has_l1:  # What Newton's method costs follows the support.
+            working_set = 2 * np.count_nonzero(self.model)
+            most_passes *= newton_cost(costs, working_set) / newton_cost(costs)
+            may_run_out = working_set <= tuning.MOST_FACTORED
+        return self.n_passes > most_passes or (may_run_out and self._epochs_left <= 0)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._running, name)
@@ -55,8 +63,7 @@ class SDCAThenNewton:
         if isinstance(self._running, Newton) or self.verdict is Verdict.CONVERGED:
             return
         self._epochs_left -= 1
-        is_spent = self.n_passes > self._most_passes or self._epochs_left <= 0
-        if is_spent or self.verdict is Verdict.STALLED:
+        if self._is_spent() or self.verdict is Verdict.STALLED:
             start = self.model if self.objective < self.constant_loss else None
             self._running = None  # Its duals would double the memory.
             self._running = yield from self._newton(start)
@@ -132,9 +139,7 @@ class Assembly:
                 sdca.start_from((yield from self._sdca(k, tolerance, start, duals)))
         else:
             sdca = yield from self._sdca(k, tolerance, start, duals)
-        # Under L1 Newton's method is so slow that only its cost is a reason to give way.
-        most_epochs = math.inf if self._problem.penalty.has_l1 else _MOST_SDCA_EPOCHS
-        return SDCAThenNewton(sdca, self.plan.most_passes, most_epochs, partial(self.newton, k))
+        return SDCAThenNewton(sdca, self.plan.most_passes, self.costs, partial(self.newton, k))
 
     def _sdca(
         self, k: int, tolerance: Tolerance, start: Array | None, duals: Array | None

@@ -109,12 +109,12 @@ def subsample_rows(costs: Costs) -> int:
     return int(size) if costs.suits_svrg and is_dense_and_tall and is_enough and is_factored else 0
 
 
-def newton_cost(costs: Costs) -> float:
+def newton_cost(costs: Costs, working_set: float = math.inf) -> float:
     """Return what a whole fit of one output costs by any of the Newton methods."""
     loss = costs.problem.loss
     solve = min(costs.first_budget, costs.cholesky(costs.width), costs.woodbury())
     if not costs.problem.penalty.is_smooth:  # The working set may grow as large as the table.
-        size = min(costs.width, costs.n_rows, tuning.MOST_FACTORED)
+        size = int(min(working_set, costs.width, costs.n_rows, tuning.MOST_FACTORED))
         solve = tuning.FACTORINGS_PER_STEP * costs.cholesky(size)
     step = solve + tuning.STEP_PASSES * costs.one_pass
     if loss.constant_hessian or subsample_rows(costs):

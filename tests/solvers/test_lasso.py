@@ -95,6 +95,22 @@ def test_positive_levels_do_not_drift_against_the_intercept():
     assert_allclose(model.coef_, means - means.min(), atol=1e-9)
 
 
+def test_dual_coordinate_ascent_whitens_a_large_pair_under_l1():
+    words, labels = text_table(3000, 2000, 2)
+    start, gap = np.random.default_rng(0).random((2, 3000)) * [[3e7], [100]]
+    labels = labels * 30 + gap > 65
+
+    def fitted(*numbers):
+        X = sp.hstack([words, np.column_stack(numbers)], "csr")
+        model = SGDClassifier(penalty="l1", alpha=1e-3, tol=1e-2, random_state=0).fit(X, labels)
+        hinge = np.maximum(1 - (2 * labels - 1) * model.decision_function(X), 0).mean()
+        return model.solver_, hinge + 1e-3 * np.abs(model.coef_[0, :2000]).sum()
+
+    solver, objective = fitted(1.7e9 + start, 1.7e9 + start + gap)
+    assert solver == "sdca"
+    assert objective == pytest.approx(fitted(gap)[1], rel=2e-2)
+
+
 @pytest.mark.parametrize("share", [1.0, 0.3])
 @pytest.mark.parametrize("gap_factor", [1.0, 0.0])
 def test_words_beside_a_start_and_an_end_time(share, gap_factor):

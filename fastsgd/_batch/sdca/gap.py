@@ -25,7 +25,9 @@ _SUM_ROUNDING = 256 * EPSILON  # relative to the terms of a long sum
 class FeasibleSlopes:
     """The cuts of least weighted squares that balance the head. ``price`` is their gap."""
 
-    def __init__(self, metric: ProximalMetric, duals: Array, head_slope: Array, margin: float) -> None:
+    def __init__(
+        self, metric: ProximalMetric, duals: Array, head_slope: Array, margin: float
+    ) -> None:
         """``head_slope`` is that of the head's penalty.
 
         ``margin`` is a typical one. It only decides how much is left to that penalty.
