@@ -134,6 +134,8 @@ class SGDRegressorCV(_CrossValidated, SGDRegressor):
         rows, summed over the outputs.
     standardize : bool, default=None
         None is True, except for a sparse matrix.
+    epsilon : float or "auto", default="auto"
+        "auto" is chosen once, from all rows, so that all folds and alphas have the same loss.
     verbose : int, default=0
         1 or more shows a progress bar.
 

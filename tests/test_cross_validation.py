@@ -227,6 +227,21 @@ def test_scorer_and_groups_as_in_a_grid_search():
     assert_allclose(ours.predict(frame), theirs.predict(frame))
 
 
+@pytest.mark.parametrize("loss", ["huber", "squared_epsilon_insensitive"])
+def test_each_output_has_the_epsilon_of_a_plain_fit_in_all_folds(loss):
+    Y, options = np.column_stack([y, 1e3 * y[::-1]]), {"alphas": [0.1, 0.01], "tol": 1e-8}
+    model = SGDRegressorCV(loss, **options).fit(X, Y)
+    plain = SGDRegressor(loss, alpha=model.alpha_, standardize=True, tol=1e-8).fit(X, Y)
+    for name in ("epsilon_", "l1_", "l2_"):
+        assert_allclose(getattr(model, name), getattr(plain, name))
+    each = [
+        SGDRegressorCV(loss, epsilon=float(epsilon), **options).fit(X, column)
+        for epsilon, column in zip(model.epsilon_, Y.T, strict=True)
+    ]
+    assert_allclose(model.cv_scores_, sum(one.cv_scores_ for one in each), rtol=1e-4)
+    assert_allclose(model.coef_path_[:, 0], each[0].coef_path_, rtol=1e-2)
+
+
 def test_balanced_classes_go_by_each_fold():
     training, held_out = np.arange(100), np.arange(100, 150)
     options = {"class_weight": "balanced", "standardize": True, "tol": 1e-10}

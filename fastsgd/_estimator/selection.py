@@ -19,6 +19,7 @@ from sklearn.model_selection import check_cv
 from sklearn.utils import _safe_indexing, indexable
 from tqdm.auto import tqdm
 
+from fastsgd._auto.choice import chosen_problems
 from fastsgd._batch.options import AutomaticOptions
 from fastsgd._batch.path.folds import Fold
 from fastsgd._batch.path.search import ScoredPath, Search
@@ -73,6 +74,8 @@ def select_and_fit(
     assert isinstance(options, AutomaticOptions)
     encoded = source.transformed(targets.encode, problem.loss)
     dataset = Dataset(encoded, targets.n_outputs, problem.fit_intercept)
+    kinds = reader.encoding.groups, reader.encoding.is_level, is_classifier(model)
+    losses = [own.loss for own in chosen_problems(dataset, problem, settings.auto, *kinds)]
 
     splitter = check_cv(cv, block.y, classifier=is_classifier(model) and block.y.ndim == 1)
     splits = list(splitter.split(X, block.y, **split_metadata))
@@ -82,7 +85,7 @@ def select_and_fit(
     score = None if scoring is None else _Scorer(check_scoring(model, scoring), model, X, block)
     count = alphas if isinstance(alphas, int) else len(alphas)
     with tqdm(total=count * (len(splits) + 1), unit="fit", disable=not verbose) as bar:
-        search = Search(dataset, problem_of, options, model.max_iter, folds, score, bar)
+        search = Search(dataset, problem_of, losses, options, model.max_iter, folds, score, bar)
         path = search.along_own_grid(alphas) if isinstance(alphas, int) else search.along(alphas)
     _check(path, model.tol)
 

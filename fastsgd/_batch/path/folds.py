@@ -1,6 +1,7 @@
 """Folds as weights on the rows of one table, so that they copy nothing and can share passes."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from fastsgd._design.dataset import Dataset
 from fastsgd._design.design import Design, RowSet, SparseDesign
 from fastsgd._design.table import Table
 from fastsgd._jit.compilation import Array
-from fastsgd._objective.datafit import Datafit, Envelope, Multinomial
+from fastsgd._objective.datafit import Envelope, Multinomial
 from fastsgd._objective.passes import Answer, Job, Request, Result, Task
 from fastsgd.losses import Loss
 
@@ -43,7 +44,7 @@ class Fold:
     def without(self, rows: Array) -> "Fold":
         return replace(self, held_out=self.held_out[~np.isin(self.held_out, rows)])
 
-    def held_out_losses(self, loss: Loss, models: Array) -> tuple[Array, list[Array]]:
+    def held_out_losses(self, losses: Sequence[Loss], models: Array) -> tuple[Array, list[Array]]:
         """Return each model's mean loss, summed over outputs, and its far-out held-out rows.
 
         Without held-out weight the loss is NaN.
@@ -56,12 +57,12 @@ class Fold:
         training = np.flatnonzero(self.training.table.weights)
         fence = _fence(table, models, training[::_SCREENED_SHARE].copy())
 
-        def measure(rows: Array, margins: Array) -> tuple[list[float], Array]:
-            losses = _summed_losses(loss, table, rows, margins, weight_scale)
-            return losses, rows[fence.excludes(margins).any(axis=0)]
+        def measure(rows: Array, margins: Array) -> tuple[Array, Array]:
+            totals = _summed_losses(losses, table, rows, margins, weight_scale)
+            return totals, rows[fence.excludes(margins).any(axis=0)]
 
-        losses, suspects = zip(*_over_margins(table, models, weighted, measure), strict=True)
-        total, rows = np.sum(losses, axis=0), np.concatenate(suspects)
+        totals, suspects = zip(*_over_margins(table, models, weighted, measure), strict=True)
+        total, rows = np.sum(totals, axis=0), np.concatenate(suspects)
         is_far = np.zeros((len(models), 0), bool)
         if len(rows):
             fence = _fence(table, models, training)
@@ -113,22 +114,28 @@ def _fence(table: Table, models: Array, rows: Array) -> Fence:
 
 
 def _summed_losses(
-    loss: Loss, table: Table, rows: Array, margins: Array, weight_scale: float
-) -> list[float]:
-    n_outputs = margins.shape[1]
-    if loss.is_multiclass and n_outputs > 1:
-        coupled = Multinomial(loss, 0, weight_scale)
-        return [coupled.terms(table, rows, own).totals[0] for own in margins]
-    y = np.concatenate([table.targets(output, rows) for output in range(n_outputs)])
-    datafit, weights = Envelope(loss, 0, weight_scale), np.tile(table.weights[rows], n_outputs)
-    return [datafit.terms_of(y, weights, own.ravel()).totals[0] for own in margins]
+    losses: Sequence[Loss], table: Table, rows: Array, margins: Array, weight_scale: float
+) -> Array:
+    if losses[0].is_multiclass and len(losses) > 1:
+        coupled = Multinomial(losses[0], 0, weight_scale)
+        return np.array([coupled.terms(table, rows, own).totals[0] for own in margins])
+    totals = np.zeros(len(margins))
+    for loss, outputs in outputs_by_loss(losses).items():
+        y = np.concatenate([table.targets(output, rows) for output in outputs])
+        datafit, weights = (
+            Envelope(loss, 0, weight_scale),
+            np.tile(table.weights[rows], len(outputs)),
+        )
+        totals += [datafit.terms_of(y, weights, own[outputs].ravel()).totals[0] for own in margins]
+    return totals
 
 
-def datafits_of(loss: Loss, n_outputs: int, weight: float) -> list[Datafit]:
-    """Return the loss term of each problem, unsmoothed."""
-    if loss.is_multiclass and n_outputs > 1:
-        return [Multinomial(loss, 0, 1 / weight)]
-    return [Envelope(loss, output, 1 / weight) for output in range(n_outputs)]
+def outputs_by_loss(losses: Sequence[Loss]) -> dict[Loss, list[int]]:
+    """Outputs have the same loss, unless each has an epsilon of its own."""
+    outputs = defaultdict(list)
+    for output, loss in enumerate(losses):
+        outputs[loss].append(output)
+    return outputs
 
 
 def _reweighted_job(job: Job, weights: Array) -> Job:

@@ -17,6 +17,7 @@ from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.baseline import Baseline
 from fastsgd._objective.penalty import Problem
+from fastsgd.losses import Loss
 
 _MOST_PRODUCTS = 1 << 21  # With more in a Hessian, warm starts save more than Python costs.
 _MOST_ROWS = 4096
@@ -55,25 +56,32 @@ class _Batch(NamedTuple):
 class InteriorPointPath(IterativePath):
     def models(self, alphas: Array) -> Iterator[Array]:
         """Yield, for each alpha, the model of each fold."""
-        dataset, problem = self._folds[0].training, self._problems[0]
-        saddle = _SaddlePoints(dataset, problem, self._options.tol or 0.0, self._max_epochs)
-        starts = (
-            start
-            for fold, own in zip(self._folds, self._problems, strict=True)
-            for output in range(dataset.n_outputs)
-            for start in saddle.starts(fold.training, own, output, alphas)
-        )
-        solved, size = [], _BATCH_ENTRIES // saddle.terms.size + 1
-        while batch := list(islice(starts, size)):
-            solved.append(saddle.solve(_Batch(*map(np.array, zip(*batch, strict=True)))))
-        weights = np.vstack(solved)
-        models = np.pad(weights, ((0, 0), (0, dataset.width - weights.shape[1])))
-        models = models.reshape(len(self._folds), dataset.n_outputs, len(alphas), -1)
+        dataset = self._folds[0].training
+        models = np.zeros((len(self._folds), dataset.n_outputs, len(alphas), dataset.width))
+        for loss, outputs in self._outputs_by_loss.items():
+            weights = self._solved(loss, outputs, alphas)
+            models[:, outputs, :, : weights.shape[-1]] = weights
         # Rounding can defeat the normal equations. The other methods keep more digits.
         is_solved = np.isfinite(models).all(axis=(0, 1, 3))
         self.converged, others = True, super().models(alphas[~is_solved])
         for k in range(len(alphas)):
             yield models[:, :, k] if is_solved[k] else next(others)
+
+    def _solved(self, loss: Loss, outputs: list[int], alphas: Array) -> Array:
+        """Return the weights for each fold, output and alpha."""
+        problems = [problem._replace(loss=loss) for problem in self._problems]
+        limits = self._options.tol or 0.0, self._max_epochs
+        saddle = _SaddlePoints(self._folds[0].training, problems[0], *limits)
+        starts = (
+            start
+            for fold, problem in zip(self._folds, problems, strict=True)
+            for output in outputs
+            for start in saddle.starts(fold.training, problem, output, alphas)
+        )
+        solved, size = [], _BATCH_ENTRIES // saddle.terms.size + 1
+        while batch := list(islice(starts, size)):
+            solved.append(saddle.solve(_Batch(*map(np.array, zip(*batch, strict=True)))))
+        return np.vstack(solved).reshape(len(problems), len(outputs), len(alphas), -1)
 
 
 class _SaddlePoints:

@@ -11,13 +11,14 @@ from fastsgd._batch.assembly import Assembly, ProblemSolver
 from fastsgd._batch.newton.preconditioners.base import Preconditioner
 from fastsgd._batch.newton.preconditioners.building import Builder
 from fastsgd._batch.options import AutomaticOptions, Method, Verdict
-from fastsgd._batch.path.folds import Fold
+from fastsgd._batch.path.folds import Fold, outputs_by_loss
 from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.objective import Iterate, Moments
 from fastsgd._objective.passes import Task, run
 from fastsgd._objective.penalty import Penalty, Problem
 from fastsgd._objective.requests import Snapshot
+from fastsgd.losses import Loss
 
 # From some training rows to their problem at an alpha of one: column spreads differ by fold.
 ProblemOf: TypeAlias = Callable[[Dataset], Problem]
@@ -50,10 +51,12 @@ class IterativePath:
         self,
         folds: Sequence[Fold],
         problem_of: ProblemOf,
+        losses: Sequence[Loss],
         options: AutomaticOptions,
         max_epochs: int,
     ) -> None:
         self._folds, self._problems = folds, [problem_of(fold.training) for fold in folds]
+        self._outputs_by_loss = outputs_by_loss(losses)
         self._options, self._max_epochs = options, max_epochs
         self.converged = True
 
@@ -64,16 +67,21 @@ class IterativePath:
         solutions: dict[tuple[int, int], _Solution] = {}
         for alpha in alphas:
             tasks = {}
-            for number, (fold, problem) in enumerate(zip(self._folds, self._problems, strict=True)):
-                problem = problem._replace(penalty=problem.penalty.times(alpha))
-                assembly = Assembly(fold.training, problem, self._options)
+            for number, assembly in self._assemblies(alpha):
                 _share_samples(assembly, samples, self._options.seed)
-                for k in range(assembly.n_problems):
-                    last = solutions.pop((number, k), None)
-                    tasks[number, k] = fold.own(self._solve(assembly, k, last))
+                for k, output in enumerate(assembly.outputs[: assembly.n_problems]):
+                    task = self._solve(assembly, k, solutions.pop((number, output), None))
+                    tasks[number, output] = self._folds[number].own(task)
             solutions = dict(zip(tasks, run(dataset.source, tasks.values()), strict=True))
-            models = np.vstack([solution.model for solution in solutions.values()])
+            models = np.vstack([solutions[key].model for key in sorted(solutions)])
             yield models.reshape(len(self._folds), dataset.n_outputs, -1)
+
+    def _assemblies(self, alpha: float) -> Iterator[tuple[int, Assembly]]:
+        """Yield them with the numbers of their folds."""
+        for number, (fold, problem) in enumerate(zip(self._folds, self._problems, strict=True)):
+            for loss, outputs in self._outputs_by_loss.items():
+                own = Problem(loss, problem.penalty.times(alpha), problem.fit_intercept)
+                yield number, Assembly(fold.training, own, self._options, outputs)
 
     def _solve(self, assembly: Assembly, k: int, last: _Solution | None) -> Task[_Solution]:
         penalty, solver = assembly.objective.penalty, (yield from self._solver(assembly, k, last))
@@ -142,5 +150,5 @@ def _share_samples(assembly: Assembly, samples: list[SharedSample], seed: int) -
     costs = assembly.costs
     is_corrected = costs.suits_svrg or (costs.n_coupled > 1 and costs.problem.penalty.is_smooth)
     if is_corrected and not costs.problem.loss.constant_hessian:
-        own = samples[: assembly.n_problems]
-        assembly.builders = [_BorrowingBuilder(assembly, seed, sample) for sample in own]
+        outputs = assembly.outputs[: assembly.n_problems]
+        assembly.builders = [_BorrowingBuilder(assembly, seed, samples[k]) for k in outputs]

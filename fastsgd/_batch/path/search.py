@@ -18,6 +18,7 @@ from fastsgd._batch.path.wide_lasso import WideLassoPath, suits_working_sets
 from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.penalty import Problem
+from fastsgd.losses import Loss
 
 Path: TypeAlias = IterativePath | QuadraticPath | WideLassoPath
 
@@ -59,6 +60,7 @@ class Search:
 
     dataset: Dataset
     problem_of: ProblemOf
+    losses: Sequence[Loss]  # One for each output.
     options: AutomaticOptions
     max_epochs: int
     folds: Callable[[slice], Iterator[Fold]]
@@ -69,16 +71,20 @@ class Search:
     def problem(self) -> Problem:
         return self.problem_of(self.dataset)
 
+    @cached_property
+    def _problems(self) -> list[Problem]:
+        return [self.problem._replace(loss=loss) for loss in self.losses]
+
     def along(self, alphas: Array) -> ScoredPath:
-        measured(self.dataset, self.problem, constant_model(self.dataset, self.problem))
+        measured(self.dataset, self._problems, constant_model(self.dataset, self._problems))
         return self._scored(alphas)
 
     def along_own_grid(self, count: int) -> ScoredPath:
         dataset, problem = self.dataset, self.problem
-        first, last = alpha_range(dataset, problem, constant_model(dataset, problem))
+        first, last = alpha_range(dataset, self._problems, constant_model(dataset, self._problems))
         if not problem.penalty.over(dataset, problem.fit_intercept).covers_all:
             (model,) = next(self._path([self._whole]).models(np.array([_CRUSHING * first])))
-            first, last = alpha_range(dataset, problem, model)
+            first, last = alpha_range(dataset, self._problems, model)
         path = self._scored(np.geomspace(first, last, count))
         for _ in range(_MOST_STRETCHES):
             if path.ends_too_soon:
@@ -101,7 +107,7 @@ class Search:
         kind = (
             InteriorPointPath if suits_interior_point(self.dataset, self.problem) else IterativePath
         )
-        return kind(folds, self.problem_of, self.options, self.max_epochs)
+        return kind(folds, self.problem_of, self.losses, self.options, self.max_epochs)
 
     @cached_property
     def _first_group(self) -> tuple[list[Fold], Path]:
@@ -139,7 +145,7 @@ class Search:
         One such row can outweigh all others, and would favour a model that ignores its column.
         The final model trains on it, so its error here says nothing of that model.
         """
-        losses, far_out = fold.held_out_losses(self.problem.loss, models)
+        losses, far_out = fold.held_out_losses(self.losses, models)
         scores = np.tile(self.scorer(fold, models) if self.scorer else -losses, (2, 1))
         for k, rows in enumerate(far_out):
             if len(rows):
@@ -147,7 +153,7 @@ class Search:
                 scores[1, k, None] = (
                     self.scorer(rest, model)
                     if self.scorer
-                    else -rest.held_out_losses(self.problem.loss, model)[0]
+                    else -rest.held_out_losses(self.losses, model)[0]
                 )
         return scores
 
