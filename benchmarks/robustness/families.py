@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
 from ..oracles import CLASSIFICATION, LOG_LINK, Array, Task
+from .blemishes import BLEMISHES
 from .planting import NotPlantedError, Planted, Units, plant
 
 _REGRESSION = (
@@ -133,7 +134,7 @@ def _short_rows(draw: Draw) -> Table:
 
 def _any_shape(draw: Draw) -> Table:
     if draw.chance(0.4):
-        return draw.sparse(draw.count(2000, 40_000), draw.count(200, 20_000), raw_chance=0.4)
+        return draw.sparse(draw.count(2000, 40_000), draw.count(200, 20_000), raw_chance=0.7)
     if draw.chance(0.5):
         return draw.dense(draw.count(100, 1000), draw.count(100, 3000))
     return draw.dense(draw.count(1000, 50_000), draw.count(10, 100))
@@ -169,8 +170,17 @@ def generated_problem(seed: int, size: float = 1.0, smallest: bool = False) -> P
             planted = plant(task, units, draw.generator)
             streamed = family != "short rows" and draw.chance(0.15)
             chunk_rows = len(task.y) // draw.pick(2, 3, 7) + 1 if streamed else None
-            return Problem(family, table.kind, planted, chunk_rows)
+            return _blemished(Problem(family, table.kind, planted, chunk_rows), draw)
     raise NotPlantedError(f"No optimum could be planted in {_DRAWS} tables of seed {seed}.")
+
+
+def _blemished(problem: Problem, draw: Draw) -> Problem:
+    """Give three problems in five one of the blemishes that they allow."""
+    names = draw.generator.permutation(list(BLEMISHES)) if draw.chance(0.6) else []
+    for name in names:
+        if planted := BLEMISHES[name](problem.planted, draw.generator):
+            return replace(problem, kind=f"{name}, {problem.kind}", planted=planted)
+    return problem
 
 
 def _task(draw: Draw, table: Table, family: str, loss: str) -> tuple[Task, Units]:
@@ -203,14 +213,14 @@ def _task(draw: Draw, table: Table, family: str, loss: str) -> tuple[Task, Units
 def _units(draw: Draw, d: int, raw: Array, with_offsets: bool) -> tuple[Units, Array]:
     """Return units for the raw columns, and the ends among pairs like start and end times.
 
-    An end is its start plus a duration that is 100 to 100,000 times smaller.
+    An end is its start plus a duration that is 100 to 3,000,000 times smaller.
     """
     generator, sizes, offsets = draw.generator, np.ones(d), np.zeros(d)
     sizes[raw] = 10 ** generator.uniform(-2, draw.pick(1, 4), len(raw))
     n_pairs = min(draw.pick(0, 1, 1, 3, 30), len(raw) // 2)
     starts, ends = raw[:n_pairs], raw[n_pairs : 2 * n_pairs]
     sizes[ends] = 10 ** generator.uniform(1, 3, n_pairs)
-    sizes[starts] = sizes[ends] * 10 ** generator.uniform(2, 5, n_pairs)
+    sizes[starts] = sizes[ends] * 10 ** generator.uniform(2, 6.5, n_pairs)
     if with_offsets:
         offsets[raw] = sizes[raw] * 10 ** generator.uniform(-1, 2, len(raw))
         offsets[ends] = offsets[starts]

@@ -61,11 +61,14 @@ class Planted:
     task: Task
     coef: Array  # (n_features, n_outputs)
     intercept: Array
+    slopes: Array  # of the losses at the optimum
+    factors: Array | None = None  # zero for a column without a penalty, and else one
 
     def objective(self, coef: Array, intercept: Array) -> float:
         """Return the sum of the outputs' objectives."""
         losses = self.task.losses(self.task.X @ coef + intercept)
-        return float((self.task.shares @ losses).sum() + self.task.penalty(coef.ravel()))
+        penalised = coef if self.factors is None else coef[self.factors > 0]
+        return float((self.task.shares @ losses).sum() + self.task.penalty(penalised.ravel()))
 
     def excess(self, model: Any) -> float:
         reached = self.objective(np.atleast_2d(model.coef_).T, model.intercept_)
@@ -87,7 +90,7 @@ def plant(task: Task, units: Units, generator: np.random.Generator) -> Planted:
     _verify(task, coef, intercept, slopes, pull)
     raw_coef = units.inverse @ coef
     return Planted(
-        replace(task, X=units.raw(task.X)), raw_coef, intercept - units.offsets @ raw_coef
+        replace(task, X=units.raw(task.X)), raw_coef, intercept - units.offsets @ raw_coef, slopes
     )
 
 

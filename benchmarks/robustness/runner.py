@@ -50,9 +50,14 @@ def estimator_for(task: Task, **parameters: Any) -> Any:
     return SGDRegressor(task.loss, quantile=task.quantile, power=task.power, **parameters)
 
 
-def _fit(task: Task, seed: int, chunk_rows: int | None = None) -> tuple[Any, bool, float]:
+def _fit(
+    task: Task, seed: int, chunk_rows: int | None = None, factors: Any = None
+) -> tuple[Any, bool, float]:
     """Return the model, whether it warned of not converging, and the seconds."""
-    model, started = estimator_for(task, random_state=seed), time.process_time()
+    model, started = (
+        estimator_for(task, random_state=seed, penalty_factor=factors),
+        time.process_time(),
+    )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ConvergenceWarning)
         if chunk_rows is None:
@@ -83,7 +88,9 @@ def attempt_generated(seed: int, size: float = 1.0, smallest: bool = False) -> O
     y = task.y[:, 0] if task.y.shape[1] == 1 else task.y
     if y.ndim == 2 and task.loss in CLASSIFICATION:
         y = y.argmax(axis=1)
-    model, warned, seconds = _fit(replace(task, y=y), seed, problem.chunk_rows)
+    model, warned, seconds = _fit(
+        replace(task, y=y), seed, problem.chunk_rows, problem.planted.factors
+    )
     excess, description = problem.planted.excess(model), f"seed {seed}, {_describe(problem)}"
     return Outcome(warned, False, excess, model.solver_, seconds, description)
 

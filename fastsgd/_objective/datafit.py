@@ -16,6 +16,9 @@ from fastsgd._objective.barrier import barrier_terms, step_duals
 from fastsgd._objective.loss_kernels import Smoothing, row_terms
 from fastsgd.losses import Loss
 
+# Newton's step cuts the curvature of a row that holds it back to a half or less.
+_LASTING = 2 / 3
+
 
 class Terms(NamedTuple):
     """The loss of some rows. All of it is weighted."""
@@ -23,6 +26,14 @@ class Terms(NamedTuple):
     totals: Array  # the loss, the smoothed loss, the squared slope, the smoothing's duality gap
     slopes: Array
     curvatures: Array
+
+
+class StepEnd(NamedTuple):
+    """Some rows after a Newton step."""
+
+    totals: Array  # under a barrier, the duality gap of the slopes and how far they were clipped
+    slopes: Array
+    lasts: Array  # whether the curvature stays
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,17 @@ class Datafit:
     def times(self, curvatures: Array, changes: Array) -> Array:
         """Return how the slopes change with the margins."""
         return curvatures * changes
+
+    def bends(self, curvatures: Array, changes: Array) -> Array:
+        """Return each margin's part in the second derivative along these changes."""
+        return curvatures * changes**2
+
+    def after_step(
+        self, table: Table, rows: RowSet, margins: Array, changes: Array, diagonal: Array
+    ) -> StepEnd:
+        """``diagonal`` is that of the curvatures before the step."""
+        _, slopes, curvatures = self.terms(table, rows, margins + changes)
+        return StepEnd(np.zeros(2), slopes, self.diagonal(curvatures) >= _LASTING * diagonal)
 
 
 @dataclass(frozen=True)
@@ -103,6 +125,19 @@ class Barrier(Datafit):
             totals += step_duals(*given, duals[k])
         return duals, totals
 
+    def after_step(
+        self, table: Table, rows: RowSet, margins: Array, changes: Array, diagonal: Array
+    ) -> StepEnd:
+        """The slopes are those that the step implies. Curvature goes as they near a bound."""
+        duals, totals = self.stepped_duals(table, rows, margins, changes)
+        before, _ = self.stepped_duals(table, rows, margins, np.zeros_like(changes))
+        y, slopes = table.targets(self.output, rows), np.zeros_like(margins)
+        for ramp, dual in zip(self.loss.ramps, duals, strict=True):
+            u = np.where(dual < 0, ramp.high, ramp.low) + dual - self.tilt * self.height
+            slopes += (ramp.sign or -y) * u
+        lasts = sum(map(np.abs, duals)) >= _LASTING * sum(map(np.abs, before))
+        return StepEnd(totals, slopes * table.shares(rows, self.weight_scale), lasts)
+
     def lowered_to(self, height: float) -> Self:
         """The old curvature stays for one step, which then follows the central path."""
         return replace(self, height=height, lagging_height=None if self.duals else self.height)
@@ -145,6 +180,10 @@ class Multinomial(Datafit):
     def times(self, curvatures: Array, changes: Array) -> Array:
         mean = np.einsum("km,...km->...m", curvatures, changes) / _weights(curvatures)
         return curvatures * (changes - mean[..., None, :])
+
+    def bends(self, curvatures: Array, changes: Array) -> Array:
+        mean = np.einsum("km,km->m", curvatures, changes) / _weights(curvatures)
+        return curvatures * (changes - mean) ** 2
 
     def coupling(self, curvatures: Array) -> Array:
         """Return b such that a row's second derivative in two different margins is -b_k * b_l."""

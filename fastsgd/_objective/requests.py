@@ -13,7 +13,7 @@ from fastsgd._design.table import Table
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.lanes import padded, padded_zeros
 from fastsgd._jit.quads import QUAD, moment_sums
-from fastsgd._objective.datafit import Barrier, Datafit, Envelope
+from fastsgd._objective.datafit import Datafit, Envelope
 from fastsgd._objective.loss_kernels import BLOCK_ROWS, column_gradient_pass, gradient_pass
 from fastsgd._objective.passes import Answer, Minibatch, Request
 
@@ -168,11 +168,23 @@ class LossAlong(Request):
         return np.array([[*terms.totals, np.vdot(terms.slopes, changes)] for terms in trials]), []
 
 
-class ImpliedDuals(Request):
-    """The duality gap of the slopes that a Newton step implies, and how far out of bounds."""
+class AfterStep(Request):
+    """What a Newton step leaves: the gradient of the slopes after it, and the lasting curvature.
 
-    def __init__(self, barrier: Barrier, model: Array, move: Array) -> None:
-        self._barrier, self.vectors = barrier, np.concatenate([model, move])
+    The sums are the gradient, then the two moments of that curvature. The totals are those of a
+    `StepEnd`, then the curvature along the move that does not last, and all of it.
+    """
+
+    def __init__(self, snapshot: Snapshot, move: Array) -> None:
+        self._snapshot, self.n_squared, self.n_linear = snapshot, len(move), 2 * len(move)
+        self.vectors = np.concatenate([move, snapshot.model]) if snapshot.margins is None else move
 
     def respond(self, table: Table, rows: RowSet, products: Array) -> tuple[Array, list[Array]]:
-        return self._barrier.stepped_duals(table, rows, products[:1], products[1:])[1], []
+        datafit, known = self._snapshot.datafit, self._snapshot.margins
+        changes, margins = products[: self.n_squared], products[self.n_squared :]
+        margins = margins if known is None else np.ascontiguousarray(known[:, rows])
+        curvatures = datafit.terms(table, rows, margins).curvatures
+        diagonal, bends = datafit.diagonal(curvatures), datafit.bends(curvatures, changes)
+        totals, slopes, lasts = datafit.after_step(table, rows, margins, changes, diagonal)
+        totals = np.append(totals, [np.sum(bends * ~lasts), bends.sum()])
+        return totals, [slopes, *[diagonal * lasts] * 2]

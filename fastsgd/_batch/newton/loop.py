@@ -95,6 +95,7 @@ class Newton:
         has_gained = gain > noise and before.decrement > 0
         self._gains_per_decrement.append(gain / before.decrement if has_gained else 1.0)
         has_progressed = gain > noise or self._step.decrement < before.decrement / 2
+        has_progressed = has_progressed or self._smoothing.has_lost_curvature(self.point, before)
         self._n_idle = 0 if has_progressed else self._n_idle + 1
         if self._is_within_tol() and (undamped := self._smoothing.undamped(self.point)):
             yield from self._restart(undamped)  # Damping makes the decrement too small.

@@ -9,20 +9,23 @@ import numpy as np
 from fastsgd._batch.newton.line_search import Line, Trial
 from fastsgd._batch.newton.steps import Step
 from fastsgd._design.design import RowSet
+from fastsgd._jit.compilation import Array
 from fastsgd._objective.baseline import Baseline
 from fastsgd._objective.datafit import Barrier, Datafit, Envelope
 from fastsgd._objective.loss_kernels import Smoothing
 from fastsgd._objective.objective import Iterate, Moments, Objective, over_margins
 from fastsgd._objective.passes import Task
-from fastsgd._objective.requests import ImpliedDuals, Snapshot
+from fastsgd._objective.requests import AfterStep, Snapshot
 
 _FIRST_HEIGHT, _LOWERING = 0.3, 8.0  # in typical losses; from one barrier to the next
 _PRIMAL_CENTRING = 0.2  # Without duals, a step must end this much nearer to the central path.
 _TILT = 1e-3  # Without a penalty, separable rows then settle a thousand margins from the kink.
 _NARROWING = 3.0  # from one envelope to the next
-_LEAST_DAMPING, _FIRST_DAMPING, _DAMPING_FACTOR = 1e-15, 1e-5, 10.0  # in typical curvatures
+# In typical curvatures. Damping is multiplied by x^2, so the least must spare far-out rows.
+_LEAST_DAMPING, _FIRST_DAMPING, _DAMPING_FACTOR = 1e-100, 1e-5, 10.0
 _SHORT_STEP, _FULL_STEP = 0.2, 0.8
 _VANISHED = 1e-6  # of what tol allows: so small a decrement ends a fit even if curvature falls
+_CONSTANT = 1e-12  # A variance below this share of the mean square is rounding.
 _STEADY = 2.0  # Curvature that fell by less than this in a step is not about to vanish.
 
 
@@ -61,17 +64,44 @@ class Unsmoothed:
     def is_steady(self, point: Iterate, step: Step, before: Before, allowed: float) -> Task[bool]:
         """Whether the curvature behind a small decrement will still be there after the next steps.
 
-        It can belong to a row that is about to leave the curved part of its loss.
+        It can belong to a far-out row that is about to leave the curved part of its loss. Where
+        passes are dear, a last step that took away little curvature is proof enough.
         """
-        yield from ()
         if point.datafit.loss.constant_hessian:
             return True
-        penalty, (moments, decrement) = self._objective.penalty, before
-        now, then = (
-            m.variances(penalty.free[-1])[:, :-1] + penalty.l2[:-1]
-            for m in (point.moments, moments)
-        )
-        return bool(np.all(then <= _STEADY * now)) or decrement <= _VANISHED * allowed
+        if point.snapshot.margins is None and not self.has_lost_curvature(point, before):
+            return True
+        (*_, fleeting, whole), hidden = yield from self._after_step(point, step)
+        is_lasting = fleeting <= whole / _STEADY or step.decrement <= _VANISHED * allowed
+        return is_lasting and hidden <= allowed
+
+    def has_lost_curvature(self, point: Iterate, before: Before) -> bool:
+        """Whether the last step halved the curvature of some column."""
+        now, then = self._diagonal(point.moments), self._diagonal(before.moments)
+        return not np.all(then <= _STEADY * now)
+
+    def _diagonal(self, moments: Moments) -> Array:
+        penalty = self._objective.penalty
+        return moments.variances(penalty.free[-1])[:, :-1] + penalty.l2[:-1]
+
+    def _after_step(self, point: Iterate, step: Step) -> Task[tuple[Array, float]]:
+        """Return the totals of `AfterStep`, and the decrement that fleeting curvature hides.
+
+        That is sum(g^2 / h) over the columns that owe most of theirs to rows about to lose it, for
+        the gradient g after the step and the curvature h that lasts. Where none lasts, as for a
+        level that holds only one class, no other row has anything to gain from the column.
+        """
+        penalty, end = self._objective.penalty, point.model + step.move
+        answer = yield AfterStep(point.snapshot, step.move)
+        gradient, *moments = answer.sums.reshape(3, *end.shape)
+        gradient, lasting = penalty.with_ridge(gradient, end), Moments(*moments)
+        gradient -= gradient[:, -1:] * lasting.means(penalty.free[-1])
+        at_zero = np.maximum(penalty.slope_off_zero(gradient) - penalty.l1, 0.0)
+        slopes = np.where(end == 0, at_zero, gradient + penalty.l1 * np.sign(end))[:, :-1]
+        kept = self._diagonal(lasting)
+        has_some = (penalty.l2[:-1] > 0) | (kept > _CONSTANT * lasting.second[:, :-1])
+        counts = has_some & (self._diagonal(point.moments) > _STEADY * kept)
+        return answer.totals, float(np.sum(slopes[counts] ** 2 / kept[counts]))
 
 
 class Damped(Unsmoothed):
@@ -148,8 +178,9 @@ class Multipliers(Damped):
         return replace(datafit, smoothing=datafit.smoothing._replace(width=width), shifts=shifts)
 
     def is_steady(self, point: Iterate, step: Step, before: Before, allowed: float) -> Task[bool]:
-        yield from ()
-        return before.decrement <= 4 * allowed
+        if before.decrement > 4 * allowed:
+            return False
+        return (yield from self._after_step(point, step))[1] <= allowed
 
 
 class CentralPath(Unsmoothed):
@@ -195,10 +226,13 @@ class CentralPath(Unsmoothed):
 
     def is_steady(self, point: Iterate, step: Step, before: Before, allowed: float) -> Task[bool]:
         """The slopes that a Newton step implies solve the dual problem, if they are in bounds."""
-        barrier, baseline = point.datafit, self._baseline
-        assert isinstance(barrier, Barrier)
-        gap, overshoot = (yield ImpliedDuals(barrier, point.model, step.move)).totals
-        return bool(gap + overshoot * baseline.typical_margin + step.decrement_bound <= allowed)
+        assert isinstance(point.datafit, Barrier)
+        if point.datafit.lagging_height:  # That step is shorter than Newton's.
+            return False
+        (gap, overshoot, *_), hidden = yield from self._after_step(point, step)
+        # The other rows absorb what is clipped, for about a margin each, unless it hides more.
+        clipped = overshoot * self._baseline.typical_margin + hidden
+        return bool(gap + clipped + step.decrement_bound <= allowed)
 
 
 def smoothing_for(objective: Objective, baseline: Baseline, datafit: Datafit) -> Unsmoothed:

@@ -19,6 +19,7 @@ from fastsgd._batch.sdca.solver import (
     IMBALANCE,
     SKIPPED_SHARE,
     ProxSDCA,
+    sure_lead,
     sweep_until_done,
 )
 from fastsgd._design.table import Table
@@ -174,7 +175,7 @@ class GroupMember:
         (side_loss, slopes, reach), lighter = sorted((positive, negative), key=lambda s: -s[1])
         cut = 1 - lighter[1] / slopes if state[STEP] and slopes else 0.0
         price = cut * side_loss + (cut * reach) ** 2 / 2
-        gap = abs(row_gap - (value - self.objective)) + price
+        gap = abs(row_gap - sure_lead(value, self.objective)) + price
         allowed = self._tolerance.allowed_gap(self.objective)
         if not math.isfinite(gap):
             self.verdict = Verdict.STALLED

@@ -34,6 +34,7 @@ from fastsgd._objective.tolerance import Tolerance
 CUT_PER_EPOCH = 30  # of the gap. Beyond it, the rows that were skipped hold most of the rest.
 SKIPPED_SHARE = 0.1  # of the gap that an epoch aims for
 MOST_PASSES_PER_EPOCH = 6
+_LEAD_ERROR = 1e-10  # relative, in two long sums that should be equal
 _WEAKEST_LEVEL = 6  # Beyond it the head is most of a row, and moving its centre can overshoot.
 IMBALANCE = 3.0  # By this factor one gap holds the other back; an epoch should cut both as much.
 
@@ -136,7 +137,7 @@ class ProxSDCA:
         if value < self.objective:
             self.model, self.objective = model, value
         # The gap is measured at the current model, and the best one is so much nearer the optimum.
-        allowed, lead = tolerance.allowed_gap(self.objective), value - self.objective
+        allowed, lead = tolerance.allowed_gap(self.objective), sure_lead(value, self.objective)
         proximal_gap = self._estimated_proximal_gap()
         gap = abs(row_gap - lead) + proximal_gap
         if not math.isfinite(gap):
@@ -211,6 +212,11 @@ class ProxSDCA:
     def _change_level(self, level: int) -> None:
         centre, self._level, self._metric = self.current()[0], level, self._metrics(level)
         self._place(centre, *self._gradients())
+
+
+def sure_lead(current: float, best: float) -> float:
+    """Return by how much the best objective is lower, less the rounding of a wild current one."""
+    return (current - best) * (1 - _LEAD_ERROR)
 
 
 def sweep_until_done(
