@@ -58,6 +58,11 @@ class CoordinateDescent:
         self._columns = [np.flatnonzero(row[:-1]) for row in working]
         self.model = point.model.copy()
 
+    @property
+    def is_gap_proved(self) -> bool:
+        """The step of the raw columns trusts the curvature, which a far-out row may take away."""
+        return self._point.datafit.loss.constant_hessian or not any(self._blocks)
+
     def duality_gap(self) -> Task[float]:
         """Return a bound on the point's excess, which no collinearity hides.
 

@@ -125,7 +125,7 @@ class ProximalSteps:
     ) -> Task[Step]:
         descent = CoordinateDescent(self._objective, point, snapshot, self._slack(point) < 0)
         gap = yield from descent.duality_gap()
-        if gap <= small_enough:
+        if gap <= small_enough and descent.is_gap_proved:
             return Step(
                 np.zeros_like(point.model), gap, gap, Method.PROXIMAL_NEWTON, is_proved=True
             )
