@@ -10,6 +10,7 @@ import numpy as np
 
 from fastsgd._batch import tuning
 from fastsgd._batch.costs import Costs
+from fastsgd._batch.least_squares import Solved, least_squares
 from fastsgd._batch.newton.loop import Newton
 from fastsgd._batch.newton.preconditioners.base import inverse_or_zero
 from fastsgd._batch.newton.preconditioners.building import Builder, Shared
@@ -69,7 +70,7 @@ class SDCAThenNewton:
             self._running = yield from self._newton(start)
 
 
-ProblemSolver: TypeAlias = Newton | SDCAThenNewton
+ProblemSolver: TypeAlias = Newton | SDCAThenNewton | Solved
 
 
 class Assembly:
@@ -94,23 +95,35 @@ class Assembly:
         shape = dataset.n_rows, dataset.width, dataset.row_entries, len(self.outputs)
         self.costs = Costs(problem, *shape, dataset.sparse, dataset.in_memory)
         self.n_problems = len(self.outputs) // self.costs.n_coupled
-        self.baselines = [
-            MultinomialBaseline(dataset, problem)
-            if self.costs.n_coupled > 1
-            else Baseline(dataset, problem, self.outputs[k])
-            for k in range(self.n_problems)
-        ]
-        self.plan = plan or select(self.costs, self._scales)
+        self._given_plan = plan
         self.shared = Shared()
         self._metrics: dict[int, ProximalMetric] = {}
         self._groups: WeakValueDictionary[int, Group] = WeakValueDictionary()  # Members hold them.
-        self.builders = [
-            Builder(self.objective, self.costs, options.seed, self.shared)
-            for _ in range(self.costs.n_hessians)
-        ]
-        self.builders *= self.n_problems // self.costs.n_hessians
         self._constant_moments: Moments | None = None
         self._are_moments_asked_for = False
+
+    @cached_property
+    def baselines(self) -> list[Baseline]:
+        if self.costs.n_coupled > 1:
+            return [MultinomialBaseline(self.dataset, self._problem)]
+        return [Baseline(self.dataset, self._problem, output) for output in self.outputs]
+
+    @cached_property
+    def plan(self) -> Plan:
+        return self._given_plan or select(self.costs, self._scales)
+
+    @cached_property
+    def builders(self) -> list[Builder]:
+        """One for each problem. Problems with the same Hessian have the same."""
+        given, count = (self.objective, self.costs, self._options.seed), self.costs.n_hessians
+        return [Builder(*given, self.shared) for _ in range(count)] * (self.n_problems // count)
+
+    @cached_property
+    def _solved_at_once(self) -> list[Solved] | None:
+        if self._given_plan or not self.costs.is_small_ridge:
+            return None
+        optima, self.shared.gram = least_squares(self.objective, list(self.outputs)) or (None, None)
+        return optima
 
     def solver(
         self, k: int, start: Array | None, duals: Array | None = None
@@ -122,6 +135,8 @@ class Assembly:
         has_fixed_intercept = (
             start is not None and not self._problem.fit_intercept and start[:, -1].any()
         )
+        if self._solved_at_once and not has_fixed_intercept:
+            return self._solved_at_once[k]
         if self.plan.method is not Method.SDCA or has_fixed_intercept:
             return (yield from self.newton(k, start))
         tolerance, seed = (yield from self._tolerance(k, None)), self._options.seed

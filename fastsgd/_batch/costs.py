@@ -39,6 +39,14 @@ class Costs:
         return simple and self.in_memory
 
     @property
+    def is_small_ridge(self) -> bool:
+        """Whether the normal equations take less than the Python of Newton's loop."""
+        is_ridge = self.problem.loss.constant_hessian and self.problem.penalty.is_smooth
+        products = self.n_rows * self.gram_row(self.width, self.width + self.n_outputs)
+        is_small = products + _factor(self.width) < tuning.STEP_PASSES * tuning.ROUND
+        return is_ridge and is_small and self.in_memory and not self.sparse
+
+    @property
     def suits_groups(self) -> bool:
         """Whether SDCA can give each output a lane of its vector instructions."""
         loss, is_many = self.problem.loss, self.n_outputs >= tuning.LEAST_GROUP

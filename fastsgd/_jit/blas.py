@@ -20,6 +20,8 @@ def _controller() -> ThreadpoolController:
 
 
 def _set_threads(counts: dict[Any, int]) -> None:
+    if not counts:
+        return
     for library, count in counts.items():
         library.set_num_threads(count)
     # threadpoolctl ignores all other threads until the one that set a count leaves such a block.

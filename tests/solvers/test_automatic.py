@@ -9,11 +9,11 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import datasets, linear_model
 from sklearn.exceptions import ConvergenceWarning
-from support import assert_optimal, fit, one_hot_table, parameters_of, raw_table
+from support import assert_optimal, chunks, fit, one_hot_table, parameters_of, raw_table
 
 from benchmarks.oracles import Task
 from benchmarks.robustness import attempt
-from fastsgd import SGDRegressor
+from fastsgd import SGDClassifier, SGDRegressor
 from fastsgd.datasets import load_houses
 from fastsgd.losses import CLASSIFICATION_LOSSES, REGRESSION_LOSSES
 
@@ -183,3 +183,22 @@ def test_generated_awkward_problems(seed):
     outcome = attempt(seed)
     assert not outcome.warned
     assert outcome.excess <= 1e-4
+
+
+@pytest.mark.parametrize("loss", ["hinge", "log_loss", "squared_hinge", "multinomial"])
+@pytest.mark.parametrize("sentinel", [1e6, 1e9, -1e15])
+@pytest.mark.parametrize("way", ["l2", "l1", "stream"])
+def test_a_sentinel_on_its_own_side_does_not_hold_the_fit_back(loss, sentinel, way):
+    generator = np.random.default_rng(1)
+    X = generator.normal(size=(300, 4))
+    signal = 2 * X[:, 0] + X[:, 1] + generator.normal(size=300) / 2
+    y, row = (
+        np.digitize(signal, [-1, 1] if loss == "multinomial" else [0]),
+        np.argmax(signal * sentinel),
+    )
+    penalty, weights = "l1" if way == "l1" else "l2", 1.0 * (np.arange(300) != row)
+    without_row = SGDClassifier(loss, penalty=penalty, alpha=1e-3 * 300 / 299, tol=1e-8)
+    optimum = without_row.fit(X, y, sample_weight=weights).history_["objective"][-1] * 299 / 300
+    X[row, 0], model = sentinel, SGDClassifier(loss, penalty=penalty, alpha=1e-3, random_state=0)
+    model.fit_stream(lambda: chunks(X, y, size=200)) if way == "stream" else model.fit(X, y)
+    assert model.history_["objective"][-1] == pytest.approx(optimum, rel=1e-4)

@@ -59,8 +59,10 @@ def test_a_short_step_on_a_rare_class_hands_over_to_conjugate_gradients():
 
 def test_threads_that_take_whole_classes_find_the_same_multinomial_model():
     X, labels = text_table(12_000, 3000, 11)
+    factors = np.arange(3000) != 1  # An unpenalised column keeps SDCA out.
+    options = {"alpha": 1e-4, "penalty_factor": factors, "random_state": 0}
     one, two = (
-        SGDClassifier("multinomial", random_state=0, n_jobs=n).fit(4 * X, labels) for n in (1, 2)
+        SGDClassifier("multinomial", **options, n_jobs=n).fit(4 * X, labels) for n in (1, 2)
     )
     assert (two.solver_, two.n_iter_) == ("newton-cg", one.n_iter_)
     np.testing.assert_allclose(two.coef_, one.coef_, atol=1e-6)

@@ -11,7 +11,7 @@ from fastsgd._jit.compilation import Array
 from fastsgd._objective.passes import Task
 
 # A Gram matrix of standardised columns knows eigenvalues below this only roughly.
-_WEAK = 1e-9
+WEAK = 1e-9
 # The square of what subtracting a column's offset loses, relative to that offset, with a margin.
 _CENTRING_ERROR = 1e-26
 
@@ -111,11 +111,11 @@ def root_of(
     gram *= scale[:, None]
     gram.flat[:: len(gram) + 1] += ridge
     upper, failed = lapack.dpotrf(gram.T if gram.flags.c_contiguous else gram, clean=False)
-    if not failed and lapack.dpocon(upper, 1.0)[0] > _WEAK:
+    if not failed and lapack.dpocon(upper, 1.0)[0] > WEAK:
         return CholeskyRoot(upper, scale)
     del upper
     factor, pivots, rank, _ = lapack.dpstrf(
-        gram.T if gram.flags.c_contiguous else gram, _WEAK, overwrite_a=True
+        gram.T if gram.flags.c_contiguous else gram, WEAK, overwrite_a=True
     )
     root = PivotedRoot(np.triu(factor[:rank]), pivots - 1, scale)
     if rank < len(scale):
