@@ -86,7 +86,9 @@ def test_raw_columns_beside_thousands_of_one_hot_ones():
     def objective(model):
         return np.mean((model.predict(X) - y) ** 2) + 1e-4 * model.coef_ @ model.coef_
 
-    assert objective(SGDRegressor(random_state=0).fit(X, y)) <= 1.0001 * objective(exact)
+    assert objective(SGDRegressor(alpha=1e-4, random_state=0).fit(X, y)) <= 1.0001 * objective(
+        exact
+    )
 
 
 @pytest.mark.parametrize(("loss", "l1"), [("squared_error", 0), ("hinge", 0), ("log_loss", 0.01)])
@@ -107,7 +109,7 @@ def test_lasso_on_a_working_set():
 def test_ten_million_columns():
     X, y = one_hot_table(300, 20)
     spread = sp.csr_array((X.data, X.indices * 200_000, X.indptr), (300, 10**7))
-    model = SGDRegressor().fit(spread, y)
+    model = SGDRegressor(alpha=1e-4).fit(spread, y)
     model.coef_ = model.coef_[::200_000][: X.shape[1]]
     assert_optimal(Task(X, y), model)
 
@@ -152,7 +154,9 @@ def test_magnitudes_past_the_limit_are_refused(x_unit, y_unit):
 def test_rows_without_weight_do_not_count():
     X, y = raw_table()
     weights = np.arange(400) % 2.0
-    model = SGDRegressor().fit(X, np.where(weights, y, 1e200), sample_weight=weights * 1e-30)
+    model = SGDRegressor(alpha=1e-4).fit(
+        X, np.where(weights, y, 1e200), sample_weight=weights * 1e-30
+    )
     assert_optimal(Task(X[1::2], y[1::2]), model)
 
 

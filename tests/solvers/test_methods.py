@@ -112,7 +112,9 @@ def test_one_absurd_target_does_not_loosen_tol(outlier):
     y[7] = 200
     coef, intercept = Task(X, y, "quantile").solve()
     y[7] = outlier
-    assert_allclose(SGDRegressor("quantile").fit(X, y).predict(X), X @ coef + intercept, atol=0.05)
+    assert_allclose(
+        SGDRegressor("quantile", alpha=1e-4).fit(X, y).predict(X), X @ coef + intercept, atol=0.05
+    )
 
 
 def test_tol_is_measured_against_the_gain_on_noisy_claims():
@@ -152,12 +154,13 @@ def test_multinomial_is_logistic_regression_and_for_two_classes_the_log_loss():
     X, y = raw_table()
     labels = np.digitize(y, [45, 50, 55])
     exact = LogisticRegression(C=1e4 / len(y), solver="newton-cholesky", tol=1e-10)
-    model = SGDClassifier("multinomial", tol=1e-12)
+    model = SGDClassifier("multinomial", alpha=1e-4, tol=1e-12)
     assert_allclose(
         model.fit(X, labels).predict_proba(X), exact.fit(X, labels).predict_proba(X), atol=1e-4
     )
     assert_array_equal(
-        model.fit(X, y > 50).coef_, SGDClassifier("log_loss", tol=1e-12).fit(X, y > 50).coef_
+        model.fit(X, y > 50).coef_,
+        SGDClassifier("log_loss", alpha=1e-4, tol=1e-12).fit(X, y > 50).coef_,
     )
 
 
@@ -166,7 +169,7 @@ def test_multinomial_is_logistic_regression_and_for_two_classes_the_log_loss():
 def test_outputs_together_reach_their_own_optima(loss, layout):
     X, y = raw_table(loss=loss)
     Y = np.column_stack([np.roll(y, k) * 10.0**k for k in range(5)] + [np.full(400, 3.0)])
-    model = SGDRegressor(loss, random_state=0).fit(layout(X), Y)
+    model = SGDRegressor(loss, alpha=1e-4, random_state=0).fit(layout(X), Y)
     for k in range(5):
         task = Task(X, Y[:, k], loss)
         assert task.objective(model.coef_[k], model.intercept_[k]) <= (1 + 1e-4) * task.optimum
@@ -183,7 +186,7 @@ def test_all_classes_share_each_read_of_a_stream(loss):
 
     for n_classes in (2, 10):
         reads.append(0)
-        SGDClassifier(loss).fit_stream(lambda n_classes=n_classes: source(n_classes))
+        SGDClassifier(loss, alpha=1e-4).fit_stream(lambda n_classes=n_classes: source(n_classes))
     assert reads[1] <= 2 * reads[0]
 
 
@@ -201,7 +204,7 @@ def test_l1_with_nearly_collinear_raw_columns_beside_text():
 
 def test_an_absurd_warm_start_is_set_aside():
     task = Task(*raw_table(loss="poisson"), "poisson")
-    model = SGDRegressor("poisson").fit(task.X, task.y, np.zeros(6), intercept_init=100)
+    model = SGDRegressor("poisson", alpha=1e-4).fit(task.X, task.y, np.zeros(6), intercept_init=100)
     assert model.n_iter_ < 10
     assert_optimal(task, model)
 

@@ -170,6 +170,10 @@ class Newton:
             return max(self._tolerance.allowed(objective - gain) + room, 0.0) / caution
 
         self._step = yield from self._steps.find(self.point, small_enough, last_length)
+        if len(self.model) > 1:
+            # Steps are stiff against moving all classes alike, so none would undo such a drift.
+            penalty, move = self._objective.penalty, self._step.move
+            move -= (self.model + move).mean(axis=0) * (penalty.free & ~penalty.has_kink)
 
     def _restart(self, datafit: Datafit) -> Task[None]:
         self.point = yield from self._objective.at(replace(self.point.snapshot, datafit=datafit))
