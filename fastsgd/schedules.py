@@ -31,11 +31,11 @@ __all__ = [
 Schedule: TypeAlias = Callable[[Any], Any]
 
 
-def rates_between(schedule: Schedule, start: int, stop: int) -> Array:
+def rates_between(schedule: Schedule, start: int, stop: int, stride: int = 1) -> Array:
     """Return checked rates for steps ``start`` to ``stop``: one each, or one for all."""
     if isinstance(schedule, Constant):
         return np.array([schedule.eta0], np.float64)
-    return checked_rates(_evaluate(schedule, np.arange(start, stop)))
+    return checked_rates(_evaluate(schedule, np.arange(start, stop, stride)))
 
 
 def checked_rates(rates: Array) -> Array:

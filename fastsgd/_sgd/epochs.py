@@ -13,9 +13,11 @@ from fastsgd._jit.threads import map_in_threads, rows_per_call
 from fastsgd._sgd.descent import SCALE, descend
 from fastsgd._sgd.merging import (
     Copies,
+    Wave,
     fewest_merges,
     merges_that_pay,
     momentum_for,
+    plan_waves,
     shortest_slice,
 )
 from fastsgd._sgd.optimizers import SGD
@@ -31,9 +33,11 @@ from fastsgd._sgd.workspace import (
     save_state,
 )
 
-Span: TypeAlias = Callable[[int, int], Array]  # (start, stop) to the rows or rates between them
+# From (start, stop) to the rows or rates between them. Rates take a stride too.
+Span: TypeAlias = Callable[..., Array]
 
 _SCATTERED_COST = 4  # An entry of CSR takes about as long as this many dense ones.
+_RATE_SAMPLES = 2048  # of an epoch's rates, which place the merges
 
 
 class Epoch(NamedTuple):
@@ -48,6 +52,10 @@ class Epoch(NamedTuple):
     l1: float = 0.0
     l2: float = 0.0
     fit_intercept: bool = True
+
+    @property
+    def n_updates(self) -> int:
+        return -(-self.n_rows // self.batch_size)
 
     def row_entries(self) -> float:
         X = self.data[0]
@@ -81,13 +89,10 @@ def run_epoch(
     Return the sum of the sample weights, then that of the losses seen for each output.
     If these or the model are not finite, return None and change nothing.
     """
-    n_updates = -(-epoch.n_rows // epoch.batch_size)
-    if n_threads > 1:
-        plan = _plan(epoch, coef, state, n_updates, n_threads, merge)
-        if plan is not None:
-            return _run_threads(epoch, coef[:, None], intercept, state, plan, merge)
+    if n_threads > 1 and (waves := _plan(epoch, coef, intercept, state, n_threads, merge)):
+        return _run_threads(epoch, coef[:, None], intercept, state, waves)
     coef, sparse = coef[:, None], not isinstance(epoch.data[0], np.ndarray)
-    work, columns = _run_slices(epoch, coef, intercept, state, n_updates)
+    work, columns = _run_slices(epoch, coef, intercept, state)
     if not save_model(work, coef, intercept, sparse, columns):
         return None
     save_state(work, state, sparse, columns)
@@ -97,15 +102,15 @@ def run_epoch(
 def summed_losses(data: Data, loss: RowLoss, rows: Array, coef: Array, intercept: Array) -> Array:
     """Return each output's weighted loss on some rows. At a rate of zero, an epoch only reads."""
     epoch = Epoch(data, loss, span_of(rows), len(rows), lambda *_: np.zeros(1))
-    work, _ = _run_slices(epoch, coef[:, None], intercept, no_state(len(coef)), len(rows))
+    work, _ = _run_slices(epoch, coef[:, None], intercept, no_state(len(coef)))
     return work.gradient.seen[1:]
 
 
 def _run_slices(
-    epoch: Epoch, coef: Array, intercept: Array, state: State, n_updates: int
+    epoch: Epoch, coef: Array, intercept: Array, state: State
 ) -> tuple[Workspace, Array]:
     """Descend on one thread. Return the workspace, and the columns that it holds."""
-    X, first, columns = epoch.data[0], state.steps, ALL_COLUMNS
+    X, first, n_updates, columns = epoch.data[0], state.steps, epoch.n_updates, ALL_COLUMNS
     longest = 1 if n_updates <= 1 else _longest_slice(epoch, coef, state)
     if n_updates <= longest and not isinstance(X, np.ndarray):
         order = epoch.rows(0, epoch.n_rows)
@@ -114,7 +119,9 @@ def _run_slices(
     for start in range(0, n_updates, longest):
         if not math.isfinite(work.gradient.seen.item(1)):
             break
-        _descend(epoch, work, state, start, min(start + longest, n_updates), first + start)
+        stop = min(start + longest, n_updates)
+        rates = epoch.rates(first + start, first + stop)
+        _descend(epoch, work, start, stop, rates, state.average_from - first - start)
     return work, columns
 
 
@@ -132,65 +139,69 @@ def _open(
     return open_workspace(epoch.data[0], coef, intercept, state, *kernel, n_steps, *arrays)
 
 
-def _descend(epoch: Epoch, work: Workspace, state: State, start: int, stop: int, step: int) -> None:
-    """Visit the batches from ``start`` to ``stop``, the first of them at ``step``."""
-    data, loss, rows, n_rows, rates, size, l1, l2, fit_intercept = epoch
-    visit = rows(start * size, min(stop * size, n_rows)), rates(step, step + stop - start)
-    descend(data, *visit, loss, l1, l2, fit_intercept, state.average_from - step, *work)
+def _descend(
+    epoch: Epoch, work: Workspace, start: int, stop: int, rates: Array, average_from: int
+) -> None:
+    """Visit the batches from ``start`` to ``stop``."""
+    data, loss, rows, n_rows, _, size, l1, l2, fit_intercept = epoch
+    order = rows(start * size, min(stop * size, n_rows))
+    descend(data, order, rates, loss, l1, l2, fit_intercept, average_from, *work)
 
 
 def _plan(
-    epoch: Epoch, coef: Array, state: State, n_updates: int, n_threads: int, merge: str
-) -> Array | None:
-    """Return the start, stop and step of `_descend` for each merge and thread; None for one thread.
-
-    Each thread works through its own part of the order. Neighbouring slices can be much alike,
-    and then the curvature swings from merge to merge, which momentum amplifies without bound.
-    """
-    has_momentum = merge == "momentum"
+    epoch: Epoch, coef: Array, intercept: Array, state: State, n_threads: int, merge: str
+) -> list[Wave]:
+    """Return no waves if the updates are too few for more than one thread."""
+    has_momentum, n_updates = merge == "momentum", epoch.n_updates
     unit = shortest_slice(state) if has_momentum else 1
     n_units, n_merges = n_updates // unit, 1
     while n_threads > 1 and n_threads * (fewest_merges(n_threads) if has_momentum else 1) > n_units:
         n_threads -= 1
     if n_threads == 1:
-        return None
+        return []
+    rates = epoch.rates(state.steps, state.steps + n_updates, n_updates // _RATE_SAMPLES + 1)
     if has_momentum:
-        n_merges = merges_that_pay(epoch.cost(len(coef)), coef.size, n_threads)
+        # The move from zero is the longest, and a rate that falls fast cannot take one back.
+        must_be_exact = rates.max() > 2 * rates.min() or not (intercept.any() or coef.any())
+        n_merges = merges_that_pay(epoch.cost(len(coef)), coef.size, n_threads, must_be_exact)
     n_brief = -(-n_updates // (_longest_slice(epoch, coef, state) * n_threads))
     n_merges = min(max(n_merges, n_brief), n_units // n_threads)
-    cuts = np.arange(n_merges * n_threads + 1) * n_units // (n_merges * n_threads) * unit
-    cuts[-1] = n_updates
-    starts, stops = (ends.reshape(n_threads, n_merges).T for ends in (cuts[:-1], cuts[1:]))
-    n_before = (stops - starts).cumsum().reshape(starts.shape) - (stops - starts)
-    return np.stack([starts, stops, state.steps + n_before], axis=-1)
+    momentum = momentum_for(n_threads, n_merges) if has_momentum else 0.0
+    return plan_waves(
+        n_updates, unit, n_threads, n_merges, momentum, rates if has_momentum else np.ones(1)
+    )
 
 
 @np.errstate(all="ignore")
 def _run_threads(
-    epoch: Epoch, coef: Array, intercept: Array, state: State, plan: Array, merge: str
+    epoch: Epoch, coef: Array, intercept: Array, state: State, waves: list[Wave]
 ) -> Array | None:
     """Threads share nothing between merges, so the result is repeatable."""
-    (n_merges, n_threads, _), (n_outputs, _, n_features) = plan.shape, coef.shape
-    sparse, lengths = not isinstance(epoch.data[0], np.ndarray), plan[..., 1] - plan[..., 0]
+    (n_outputs, _, n_features), lengths = coef.shape, np.array([wave.lengths for wave in waves])
+    sparse, n_threads = not isinstance(epoch.data[0], np.ndarray), lengths.shape[1]
     size, length = packed_sizes(n_outputs, n_features, sparse)
-    momentum = momentum_for(n_threads, n_merges) if merge == "momentum" else 0.0
-    copies, longest = Copies(n_threads, length, momentum, sparse), int(lengths.max())
+    copies = Copies(n_threads, length, sparse)
     state = state if epoch.l1 else state._replace(paid=None)
     works: list[Any] = [None] * n_threads
 
-    def run_slice(slices: list[list[int]], thread: int) -> float:
+    def run_slice(wave: Wave, thread: int) -> float:
         if works[thread] is None:
-            room = longest, ALL_COLUMNS, copies.values[thread]
+            room = int(lengths.max()), ALL_COLUMNS, copies.values[thread]
             works[thread] = _open(epoch, coef, intercept, state, *room)
             copies.note_start(thread)
-        work = works[thread]
-        _descend(epoch, work, state, *slices[thread])
+        work, (start, count, n_earlier) = works[thread], (part.item(thread) for part in wave[:3])
+        # The threads take the rates of a wave in turn, as they run at the same time.
+        first = state.steps + wave.n_earlier.item(0) + thread
+        rates = epoch.rates(first, first + count * n_threads, n_threads)
+        rates = np.pad(rates, (0, count - len(rates)), "edge") if 1 < len(rates) < count else rates
+        average_from = state.average_from - state.steps - n_earlier
+        _descend(epoch, work, start, start + count, np.ascontiguousarray(rates), average_from)
         scale, work.tally[SCALE] = work.tally[SCALE], 1.0  # The merge folds it into the weights.
         return scale
 
-    for number, slices in enumerate(plan.tolist(), 1):
-        scales = np.array(map_in_threads(partial(run_slice, slices), range(n_threads)))
-        copies.merge(size, n_outputs, scales, lengths[number - 1], number == n_merges)
+    for wave in waves:
+        scales = map_in_threads(partial(run_slice, wave), range(n_threads))
+        copies.merge(wave, size, n_outputs, np.array(scales))
 
     seen = works[0].gradient.seen
     for work in works[1:]:

@@ -9,20 +9,60 @@ as the threads that moved it: a rare column of sparse data gets its whole move a
 
 import math
 from functools import lru_cache
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from fastsgd._jit.compilation import Array, Kernel, Output
-from fastsgd._jit.lanes import padded_zeros
+from fastsgd._jit.compilation import Array, Kernel, Output, helper
 from fastsgd._jit.threads import map_in_threads, useful_threads
 from fastsgd._sgd.optimizers import ADAGRAD, SGD
 from fastsgd._sgd.state import State
+from fastsgd._sgd.workspace import room
+
+Sums: TypeAlias = tuple[float, float, float]  # of a weight's moves, its movers and its sizes
 
 MERGES = "momentum", "average"
 # Handing out a slice and merging it cost about as much as reading this many entries,
 # and this many more for each weight.
 _SLICE_ENTRIES, _ENTRIES_PER_WEIGHT = 150_000, 1
+_AMPLE_MERGES = 9  # for each further thread; with them, overshoot is a percent or two
 _BLOCK = 512  # weights whose sums stay in the first cache
+# The sums share one vector. With more arrays in a loop, LLVM would not vectorise it.
+_MOVE, _MOVERS, _SIZE = 0, _BLOCK, 2 * _BLOCK
+
+
+class Wave(NamedTuple):
+    """A slice of the epoch for each thread, and the merge that follows."""
+
+    starts: Array  # in batches
+    lengths: Array
+    n_earlier: Array  # the updates before each slice, in the order of time
+    momentum: float
+    n_before: int  # merges of the epoch
+    n_after: int
+
+
+def plan_waves(
+    n_updates: int, unit: int, n_threads: int, n_merges: int, momentum: float, rates: Array
+) -> list[Wave]:
+    """Cut an epoch into slices of whole units. ``rates`` samples its rates evenly.
+
+    Momentum amplifies any swing in how far the slices get. So those of one wave and the next
+    have the same sum of rates. And each thread works through its own part of the order, since
+    neighbouring slices can be much alike, which would make the curvature swing.
+    """
+    sums = np.append(0, np.cumsum(rates if rates.any() else rates + 1))
+    shares = np.interp(np.linspace(0, sums[-1], n_merges + 1), sums, np.linspace(0, 1, len(sums)))
+    parts = np.arange(n_threads + 1) * (n_updates // unit) // n_threads
+    spare = np.outer(np.diff(parts) - n_merges, shares[1:-1]).round().astype(int)
+    firsts = parts[:-1, None] + np.arange(n_merges) + np.pad(spare, ((0, 0), (1, 0)))
+    cuts = np.append(firsts * unit, n_updates)
+    starts, lengths = (part.reshape(n_threads, -1).T for part in (cuts[:-1], np.diff(cuts)))
+    n_earlier = lengths.cumsum().reshape(lengths.shape) - lengths
+    return [
+        Wave(starts[t], lengths[t], n_earlier[t], momentum, t, n_merges - 1 - t)
+        for t in range(n_merges)
+    ]
 
 
 def fewest_merges(n_threads: int) -> int:
@@ -42,10 +82,11 @@ def threads_that_pay(n_entries: float, n_weights: int, n_threads: int) -> int:
     return n_threads
 
 
-def merges_that_pay(n_entries: float, n_weights: int, n_threads: int) -> int:
-    """Return how many cost a tenth of the time. Beyond six a thread, overshoot is slight anyway."""
+def merges_that_pay(n_entries: float, n_weights: int, n_threads: int, must_be_exact: bool) -> int:
+    """Return how many cost a tenth of the time, unless overshoot would be large or lasting."""
     cheap = int(_n_merge_costs(n_entries, n_weights) / (10 * n_threads))
-    return max(fewest_merges(n_threads), min(cheap, 6 * (n_threads - 1)))
+    ample = _AMPLE_MERGES * (n_threads - 1)
+    return ample if must_be_exact else max(fewest_merges(n_threads), min(cheap, ample))
 
 
 def shortest_slice(state: State) -> int:
@@ -79,8 +120,8 @@ def _merge(
     span: tuple[int, int],
     factors: Array,
     momentum: float,
-    is_first: bool,
-    is_last: bool,
+    n_before: int,
+    n_after: int,
     scratch: Output,
 ) -> None:
     """velocity' = m * velocity + move * (movers - 1) / (k - 1), and w += move + m * velocity'.
@@ -89,70 +130,83 @@ def _merge(
     and its share. The move is the weighted sum of theirs; with momentum, over the number of
     movers. The last merge leaves w + move in the first copy, and writes nothing else.
     """
-    moves, movers, sizes = scratch[0], scratch[1], scratch[2]
     spread = 1 / (len(copies) - 1)
-    for first in range(span[0], span[1], len(moves)):
-        end = min(first + len(moves), span[1])
+    for first in range(span[0], span[1], _BLOCK):
+        end = min(first + _BLOCK, span[1])
         merged, velocity = shared[0, first:end], shared[1, first:end]
+        copy, scale, share = copies[0, first:end], factors[0, 0], factors[1, 0]
         for j in range(len(merged)):
-            moves[j] = movers[j] = sizes[j] = 0.0
-        for thread in range(len(copies)):
+            sums = _added((0.0, 0.0, 0.0), merged[j], copy[j], scale, share)
+            scratch[_MOVE + j], scratch[_MOVERS + j], scratch[_SIZE + j] = sums
+        for thread in range(1, len(copies) - 1):
             copy, scale, share = copies[thread, first:end], factors[0, thread], factors[1, thread]
             for j in range(len(merged)):
-                moves[j] += share * (scale * copy[j] - merged[j])
-                movers[j] += 1.0 if copy[j] != merged[j] else 0.0
-                sizes[j] += abs(copy[j])
+                sums = _added(_sums(scratch, j), merged[j], copy[j], scale, share)
+                scratch[_MOVE + j], scratch[_MOVERS + j], scratch[_SIZE + j] = sums
+        copy, scale, share = copies[-1, first:end], factors[0, -1], factors[1, -1]
         for j in range(len(merged)):
-            movers[j] = movers[j] if momentum > 0 and movers[j] > 1 else 1.0
+            move, movers, size = _added(_sums(scratch, j), merged[j], copy[j], scale, share)
+            movers = 1.0 if movers < 1 or momentum == 0 else movers
             # A weight that the L1 penalty has ended in every thread stays at zero.
-            moves[j], sizes[j] = moves[j] / movers[j], 1.0 if sizes[j] != 0 else 0.0
-        if is_last:
-            copy = copies[0, first:end]
-            for j in range(len(merged)):
-                copy[j] = sizes[j] * (merged[j] + moves[j])
-            continue
-        for j in range(len(merged)):
-            kept = 0.0 if is_first else momentum * velocity[j]
-            velocity[j] = sizes[j] * (kept + moves[j] * (movers[j] - 1) * spread)
-            merged[j] = sizes[j] * (merged[j] + moves[j] + momentum * velocity[j])
-        for thread in range(len(copies)):
+            kept, move = 1.0 if size != 0 else 0.0, move / movers
+            scratch[_MOVE + j], scratch[_SIZE + j] = kept * (merged[j] + move), kept
+            scratch[_MOVERS + j] = kept * move * (movers - 1) * spread
+        # The velocity goes through memory only if an earlier merge left it, or a later needs it.
+        for j in range(len(merged) if n_before and n_after else 0):
+            scratch[_MOVERS + j] += scratch[_SIZE + j] * momentum * velocity[j]
+        for j in range(len(merged) if n_after > 1 else 0):
+            velocity[j] = scratch[_MOVERS + j]
+        for j in range(len(merged) if n_after else 0):
+            merged[j] = scratch[_MOVE + j] = scratch[_MOVE + j] + momentum * scratch[_MOVERS + j]
+        for thread in range(len(copies) if n_after else 1):
             copy = copies[thread, first:end]
             for j in range(len(merged)):
-                copy[j] = merged[j]
+                copy[j] = scratch[_MOVE + j]
+
+
+@helper
+def _sums(scratch: Array, j: int) -> Sums:
+    return scratch[_MOVE + j], scratch[_MOVERS + j], scratch[_SIZE + j]
+
+
+@helper
+def _added(sums: Sums, old: float, new: float, scale: float, share: float) -> Sums:
+    move, movers, size = sums
+    return (
+        move + share * (scale * new - old),
+        movers + (1.0 if new != old else 0.0),
+        size + abs(new),
+    )
 
 
 class Copies:
     """A packed model for each thread, and what their merges keep."""
 
-    def __init__(self, n_threads: int, length: int, momentum: float, sparse: bool) -> None:
-        self.values = np.empty((n_threads, length)) if sparse else padded_zeros(n_threads, length)
-        self._shared, self._momentum = np.empty((2, length)), momentum
+    def __init__(self, n_threads: int, length: int, sparse: bool) -> None:
+        self.values = room(n_threads * length, not sparse).reshape(n_threads, -1)
+        self._shared = room(2 * length, False).reshape(2, -1)
         self._cuts = [part * length // n_threads for part in range(n_threads + 1)]
-        self._is_first = True
 
     def note_start(self, thread: int) -> None:
         """Keep this thread's part of the model that all start from."""
         part = slice(*self._cuts[thread : thread + 2])
         self._shared[0, part] = self.values[thread, part]
 
-    def merge(
-        self, size: int, n_outputs: int, scales: Array, lengths: Array, is_last: bool
-    ) -> None:
-        """Join the copies, which have made ``lengths`` updates and shrunk by ``scales``."""
+    def merge(self, wave: Wave, size: int, n_outputs: int, scales: Array) -> None:
+        """Join the copies, whose coefficients have shrunk by ``scales``."""
         ones = np.ones(len(scales))
-        if self._momentum:  # As in one thread, the penalty of later slices shrinks each move.
+        if wave.momentum:  # As in one thread, the penalty of later slices shrinks each move.
             shares = scales[::-1].cumprod()[::-1] / scales, ones
         else:
-            shares = (lengths / lengths.sum(),) * 2
+            shares = (wave.lengths / wave.lengths.sum(),) * 2
         n_parts = useful_threads(size * _ENTRIES_PER_WEIGHT * len(scales), len(scales))
 
         def merge_span(start: int, stop: int, *factors: Array) -> None:
-            options = np.array(factors), self._momentum, self._is_first, is_last
-            _merge(self._shared, self.values, (start, stop), *options, np.empty((3, _BLOCK)))
+            options = np.array(factors), wave.momentum, wave.n_before, wave.n_after
+            _merge(self._shared, self.values, (start, stop), *options, np.empty(3 * _BLOCK))
 
         def merge_part(part: int) -> None:
             merge_span(part * size // n_parts, (part + 1) * size // n_parts, scales, shares[0])
 
         map_in_threads(merge_part, range(n_parts))
         merge_span(size, size + n_outputs, ones, shares[1])
-        self._is_first = False

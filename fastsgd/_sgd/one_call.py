@@ -85,8 +85,8 @@ def descend_at_once(
     """As `run_epoch` on one thread, but an empty result stands for None. See `open_workspace`."""
     X, sparse, strength = data[0], is_csr(data[0]), or_default(l1, 0.0)
     columns = moving_columns(X, order, coef.shape[2], state, strength, l2)
-    room = -(-len(order) // or_default(batch_size, 1)), columns, np.empty(0)
-    work = open_workspace(X, coef, intercept, state, several, batch_size, l1, *room)
+    space = -(-len(order) // or_default(batch_size, 1)), columns, np.empty(0)
+    work = open_workspace(X, coef, intercept, state, several, batch_size, l1, *space)
     average_from = state.average_from - state.counts[0, STEPS]
     descend(data, order, rates, loss, strength, l2, fit_intercept, average_from, *work[:])
     if not save_model(work, coef, intercept, sparse, columns):

@@ -45,8 +45,8 @@ class Pace:
     plateau: Plateau = field(default_factory=Plateau)
     slowdown: float = 1.0
 
-    def rates(self, start: int, stop: int) -> Array:
-        scheduled = rates_between(self.schedule, start, stop)
+    def rates(self, start: int, stop: int, stride: int = 1) -> Array:
+        scheduled = rates_between(self.schedule, start, stop, stride)
         return scheduled if self.slowdown == 1 else scheduled / self.slowdown
 
     def last_rate(self, n_steps: int) -> float:

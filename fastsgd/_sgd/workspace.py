@@ -29,6 +29,7 @@ from fastsgd._sgd.truncation import LEDGER_WIDTH, Lasso
 ALL_COLUMNS = np.empty(0, np.int64)
 # Reaching a listed column costs about as much as streaming through this many.
 _LISTING_COST = 8
+_HUGE_PAGE = 1 << 18  # float64 values in two megabytes
 
 
 class Workspace(NamedTuple):
@@ -88,16 +89,20 @@ def packed_sizes(n_outputs: int, n_features: int, sparse: bool) -> tuple[int, in
 
 
 @register_jitable
-def _room(count: int, is_zero: bool) -> Array:
-    """Return a vector that has cache lines of its own. Unless ``is_zero`` it costs no time."""
-    memory = np.zeros(count + 2 * WIDTH) if is_zero else np.empty(count + 2 * WIDTH)
-    start = -(np.int64(memory.ctypes.data) // 8) % WIDTH
+def room(count: int, is_zero: bool) -> Array:
+    """Return a vector with cache lines of its own. Unless ``is_zero``, only its use takes time.
+
+    A long one fills whole huge pages, as small ones at its ends would cost a fault each.
+    """
+    unit = _HUGE_PAGE if count >= 2 * _HUGE_PAGE and not is_zero else WIDTH
+    memory = np.zeros(count + 2 * unit) if is_zero else np.empty(count + 2 * unit)
+    start = -(np.int64(memory.ctypes.data) // 8) % unit
     return memory[start : start + count]
 
 
 @register_jitable
 def _packed(array: Array, length: int, n_features: int, sparse: bool, columns: Array) -> Array:
-    vector = _room(array.shape[1] * length, not sparse)  # Dense rows also read the padding.
+    vector = room(array.shape[1] * length, not sparse)  # Dense rows also read the padding.
     pack(array, vector, n_features, sparse, columns)
     return vector
 
@@ -112,12 +117,12 @@ def _model(X: Any, several: Any, values: Any, size: Any) -> Any:
 
 
 def _one_row(X: Rows, batch_size: None, n_slopes: int, seen: Array, length: int) -> OneRow:
-    return OneRow(_room(n_slopes, True).reshape(1, -1), seen)
+    return OneRow(room(n_slopes, True).reshape(1, -1), seen)
 
 
 def _summed(X: Rows, batch_size: int, n_slopes: int, seen: Array, length: int) -> Summed:
     slopes = np.zeros((BLOCK_ROWS, n_slopes + GROUP) if n_slopes > 1 else (QUAD, 1))
-    return Summed(slopes, seen, batch_size, _room(length, False))
+    return Summed(slopes, seen, batch_size, room(length, False))
 
 
 def _factored(X: Rows, batch_size: int, n_slopes: int, seen: Array, length: int) -> Factored:
@@ -150,13 +155,13 @@ def _coasting(l1: Any, X: Any, moments: Any, *_: Any) -> Any:
 
 @_unless_none
 def _moments(array: Array, start: State, shape: tuple[int, int, bool, Array]) -> Moments:
-    scratch = np.empty(shape[0] if shape[2] else 0), _room(len(array), False)
+    scratch = np.empty(shape[0] if shape[2] else 0), room(len(array), False)
     return Moments(_packed(array, *shape), *scratch, start.optimizer_number, start.momentum)
 
 
 @_unless_none
 def _average(total: Array, shape: tuple[int, int, bool, Array]) -> Average:
-    return Average(_packed(total, *shape), _room(1, True))
+    return Average(_packed(total, *shape), room(1, True))
 
 
 @by_types
@@ -189,11 +194,11 @@ def open_workspace(
     (n_outputs, _, n_features), sparse = coef.shape, is_csr(X)
     size, length = packed_sizes(n_outputs, n_features, sparse)
     shape = length, n_features, sparse, columns
-    vector = values if len(values) else _room(length, not sparse)
+    vector = values if len(values) else room(length, not sparse)
     pack(coef, vector, n_features, sparse, columns)
     for k in range(n_outputs):
         vector[size + k] = intercept[k]
-    counters = _room(WIDTH + 1 + n_outputs, True)
+    counters = room(WIDTH + 1 + n_outputs, True)
     counters[SCALE], counters[STEPS_MADE] = 1.0, start.counts[0, STEPS]
     n_slopes = 1 if several is None else _padded(n_outputs)
     moments = _moments(start.moments, start, shape)

@@ -342,7 +342,9 @@ def _as_rates(eta: Any, n_updates: int, first: int) -> Span:
     one_each = rates.ndim > 0
     rates = rates if one_each else rates.reshape(1)
     arguments.check_rates(rates, one_each, n_updates)
-    return lambda start, stop: rates[start - first : stop - first] if one_each else rates
+    if not one_each:
+        return lambda *_: rates
+    return lambda start, stop, stride=1: rates[start - first : stop - first : stride]
 
 
 def _check_state(state: Any, coef: Array) -> None:

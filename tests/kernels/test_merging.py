@@ -19,9 +19,11 @@ def run(X, y, eta, size, n_threads, order=None, **options):
 
 
 def test_it_is_nesterov_momentum_on_the_mean_move():
-    X, y = plain_table(120)
-    (momentum,) = [root.real for root in np.roots([1, 2, 3, 4, 5 - 15]) if root > 0 == root.imag]
-    model, ahead, parts = np.zeros(8), np.zeros(8), np.arange(120).reshape(3, 5, 8)
+    X, y = plain_table(216)
+    (momentum,) = [
+        root.real for root in np.roots([*range(1, 18), 18 - 3 * 18]) if root > 0 == root.imag
+    ]
+    model, ahead, parts = np.zeros(8), np.zeros(8), np.arange(216).reshape(3, 18, 4)
     for slices in parts.swapaxes(0, 1):
         mean = np.mean([reference.epoch(X, y, ahead, rows, 0.05, 2)[0] for rows in slices], axis=0)
         model, ahead = mean, mean + momentum * (mean - model)
@@ -88,3 +90,11 @@ def test_n_jobs_goes_as_far_as_one_thread(kind, options):
     model = kind(learning_rate="constant", eta0=2e-7, max_iter=4, tol=None, random_state=0)
     one, two = (model.set_params(n_jobs=count, **options).fit(X, y).coef_ for count in (1, 2))
     assert 0 < np.linalg.norm(two - one) < 0.03 * np.linalg.norm(one)
+
+
+@pytest.mark.parametrize("n_threads", [2, 4])
+def test_a_rate_that_falls_fast_leaves_no_overshoot(n_threads):
+    X, y = plain_table(20_000)
+    exact = np.linalg.lstsq(np.column_stack([X, np.ones(len(y))]), y)[0]
+    model = run(X, y, lambda step: 1 / (20 + step), 1, n_threads)
+    assert np.linalg.norm(model - exact) < 0.02 * np.linalg.norm(exact)
