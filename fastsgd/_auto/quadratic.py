@@ -75,8 +75,8 @@ class Quadratic:
     """``curvature * (w @ H @ w / 2 - cross @ w)`` for ``w = coef * deviations``.
 
     H is the correlation matrix, with rows weighted by their curvature. For a few columns it is
-    known exactly. For many it is near ``root.T @ root + diag(rest)``: the Nystrom approximation from
-    a core of the columns with the fewest zeros.
+    known exactly. For many it is near ``root.T @ root + diag(rest)``: the Nystrom approximation
+    from a core of the columns with the fewest zeros.
     """
 
     def __init__(
