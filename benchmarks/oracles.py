@@ -25,8 +25,8 @@ class Task:
     X: Any
     y: Array
     loss: str = "squared_error"
-    l1: float = 0.0
-    l2: float = 1e-4
+    l1: Any = 0.0  # Each is one strength, or one for each column.
+    l2: Any = 1e-4
     weights: Array | None = None
     fit_intercept: bool = True
     epsilon: float = 0.1
@@ -75,7 +75,7 @@ class Task:
         return float(self.shares @ self.losses(margins) + self.penalty(coef))
 
     def penalty(self, coef: Array) -> float:
-        return self.l1 * np.abs(coef).sum() + self.l2 * (coef @ coef) / 2
+        return np.sum(self.l1 * np.abs(coef) + self.l2 * coef**2 / 2)
 
     @cached_property
     def optimum(self) -> float:
@@ -154,14 +154,14 @@ def _interior_point(task: Task, design: Array, unit: Array) -> Array:
         (design * np.reshape(a, (-1, 1)), *(np.broadcast_to(v, n) for v in rest), shares)
         for a, *rest in ramps
     ]
-    if task.l1:
-        parts.append((np.diag(unit)[:-1], *np.outer([0, 0, -1, 1, task.l1], np.ones(d - 1))))
+    l1, l2 = np.broadcast_to(task.l1, d - 1), np.append(np.broadcast_to(task.l2, d - 1), 0.0)
+    parts.append((np.diag(unit)[:-1], *np.outer([0, 0, -1, 1], np.ones(d - 1)), l1))
     empty = np.empty((0, d)), *np.empty((5, 0))
     A, b, c, low, high, w = (np.concatenate(part) for part in zip(empty, *parts, strict=True))
     A, b, c, low, high, w = (part[w > 0] for part in (A, b, c, low, high, w))
 
     def value(theta: Array) -> float:
-        return shares @ task.losses(design @ theta) + task.penalty(unit * theta)
+        return shares @ task.losses(design @ theta) + task.penalty((unit * theta)[:-1])
 
     theta = np.zeros(d)
     if task.fit_intercept and task.loss in LOG_LINK:
@@ -177,8 +177,8 @@ def _interior_point(task: Task, design: Array, unit: Array) -> Array:
         aim = 0.2 * barrier / w
         stiffness = c + lower / below + upper / above
         pull = A @ theta - b - c * u + aim / below - aim / above
-        gradient = A.T @ (w * (u + pull / stiffness)) + task.l2 * unit**2 * theta
-        roots = [A * np.sqrt(w / stiffness)[:, None], np.sqrt(task.l2) * np.diag(unit)]
+        gradient = A.T @ (w * (u + pull / stiffness)) + l2 * unit**2 * theta
+        roots = [A * np.sqrt(w / stiffness)[:, None], np.diag(np.sqrt(l2) * unit)]
         if not ramps:
             slopes, curvatures = _smooth_derivatives(task, design @ theta)
             gradient += design.T @ (shares * slopes)

@@ -13,6 +13,7 @@ _MODULES = (
     "epochs",
     "loops",
     "fits",
+    "defaults",
     "shapes",
     "classification",
     "rivals",

@@ -8,7 +8,7 @@ import numpy as np
 from fastsgd._auto import evidence, spreads
 from fastsgd._auto.columns import FEW_NUMBERS, Columns
 from fastsgd._auto.quadratic import ROUNDING, LeastSquares, Quadratic
-from fastsgd._auto.ridge import Ridge, Solution
+from fastsgd._auto.ridge import Solution
 from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.datafit import Envelope
@@ -127,13 +127,11 @@ def _for_values(
         )
     for _ in range(_MOST_CLIPPINGS):
         quadratic = Quadratic(dataset, response, columns, problem.fit_intercept)
-        solutions = [
-            evidence.of_least_squares(Ridge(quadratic, k), problem.penalty.has_l1) for k in outputs
-        ]
+        solutions = evidence.of_least_squares(quadratic, problem.penalty.has_l1)
         noise = np.sqrt([solution.dispersion for solution in solutions])
         if not (chooses_epsilon or loss.has_bounded_slope):
             break
-        models = np.vstack([quadratic.model(each.coef, k) for k, each in enumerate(solutions)])
+        models = quadratic.models([solution.coef for solution in solutions])
         models[:, -1] += response.centre
         models, deviations = _bulk(dataset, models)
         least = _LEAST_SPREAD * np.sqrt([quadratic.variance(k) for k in outputs])

@@ -32,50 +32,60 @@ def weak_penalty(columns: Columns, n_rows: float, least: float = _WEAKEST_START)
     return np.maximum(rows / n_rows, least * columns.sizes) * columns.squared_unit
 
 
-def of_least_squares(ridge: Ridge, is_sparse: bool) -> Solution:
+def of_least_squares(quadratic: Quadratic, is_sparse: bool) -> list[Solution]:
     """``is_sparse`` expects a few columns to matter far more than the rest of their group."""
-    columns, n_rows = ridge.quadratic.columns, ridge.quadratic.n_rows
-    solution = _settled(ridge, columns)
-    is_crowded = 2 * len(columns.places) > n_rows  # With more rows, each column can be seen alone.
-    for _ in range(_MOST_SPLITS * (is_sparse and is_crowded)):
-        l2, coef, freedom, dispersion, _ = solution
-        squared_z_scores = coef**2 * l2 * n_rows / dispersion / (freedom * (1 - freedom))
-        # No column is likely to pass this bar by chance (Foster and George, 1994).
-        stands_out = squared_z_scores > 2 * np.log(len(coef))
-        groups = 2 * ridge.quadratic.columns.groups + stands_out
-        if np.array_equal(groups, columns.groups) or not stands_out.any():
-            break
-        columns = columns._replace(groups=groups)
-        solution = _settled(ridge, columns)
-    return solution
+    columns, n_rows = quadratic.columns, quadratic.n_rows
+    ridges = [Ridge(quadratic, output) for output in range(len(quadratic.cross))]
+    # A strong start could hide the difference of two nearly equal columns.
+    first = [_settled(ridge, columns, 1.0, weak_penalty(columns, n_rows)) for ridge in ridges]
+    unevenness = quadratic.unevenness_at(quadratic.models([each.coef for each in first]))
+    is_crowded = 2 * len(columns.places) > n_rows  # With more rows, each column is seen alone.
+    settle = _with_leaders_apart if is_sparse and is_crowded else _settled
+    return [
+        settle(ridge, columns, uneven, solution.l2)
+        for ridge, uneven, solution in zip(ridges, unevenness, first, strict=True)
+    ]
 
 
-def _settled(ridge: Ridge, columns: Columns) -> Solution:
-    """The start is weak, as a strong one could hide the difference of two nearly equal columns.
-
-    Strengths are rounded to half octaves, so that outputs often share one and its work.
-    """
+def _settled(ridge: Ridge, columns: Columns, unevenness: Array | float, l2: Array) -> Solution:
+    """Strengths are rounded to half octaves, so that outputs often share one and its work."""
 
     def solved(l2: Array) -> Solution:
         octaves = np.log2(_bounded(l2, ridge.quadratic) / columns.squared_unit)
         return ridge.solve(2 ** (np.round(2 * octaves) / 2) * columns.squared_unit)
 
-    n_rows = ridge.quadratic.n_rows
-    solution = solved(weak_penalty(columns, n_rows))
+    solution, n_rows = solved(l2), ridge.quadratic.n_rows
     for _ in range(_MOST_ROUNDS):
-        last, solution = solution, solved(_next_penalty(ridge, columns, solution))
+        last, solution = solution, solved(_next_penalty(solution, columns, unevenness, n_rows))
         change = np.log(solution.l2 / last.l2) ** 2 @ np.minimum(solution.freedom, last.freedom)
         if change < _SETTLED * n_rows:
             break
     return solution
 
 
-def _next_penalty(ridge: Ridge, columns: Columns, last: Solution) -> Array:
+def _with_leaders_apart(ridge: Ridge, columns: Columns, unevenness: Array, l2: Array) -> Solution:
+    """Give a group of their own to columns that chance cannot explain (Foster and George, 1994)."""
+    solution, n_rows = _settled(ridge, columns, unevenness, l2), ridge.quadratic.n_rows
+    leads = np.zeros(len(l2), bool)
+    for _ in range(_MOST_SPLITS):
+        l2, coef, freedom, dispersion, _ = solution
+        squared_z_scores = coef**2 * l2 * n_rows / dispersion / (freedom * (1 - freedom))
+        led, leads = leads, squared_z_scores > 2 * np.log(len(coef))
+        if np.array_equal(leads, led):
+            break
+        split = columns._replace(groups=2 * columns.groups + leads)
+        solution = _settled(ridge, split, unevenness, weak_penalty(split, n_rows))
+    return solution
+
+
+def _next_penalty(
+    last: Solution, columns: Columns, unevenness: Array | float, n_rows: float
+) -> Array:
     """Return ``dispersion * freedom / (n * |coef|^2)`` for each group, in its units."""
     sums = columns.group_sums
     # A few rows with large errors lend more to their columns by chance (White, 1980).
-    by_chance = np.maximum(sums(last.freedom), sums(last.freedom * ridge.unevenness))
-    signal = ridge.quadratic.n_rows * sums(last.coef**2 * columns.squared_unit)
+    by_chance = np.maximum(sums(last.freedom), sums(last.freedom * unevenness))
+    signal = n_rows * sums(last.coef**2 * columns.squared_unit)
     return last.dispersion * by_chance / signal * columns.squared_unit
 
 
@@ -121,10 +131,13 @@ def of_likelihood(
         if l2 is None:
             l2 = _bounded(quadratic.curvature * weak_penalty(columns, quadratic.n_rows), quadratic)
         ridge = Ridge(quadratic, 0, dispersion, coef)
-        l2 = _bounded(_next_penalty(ridge, columns, ridge.solve(l2)), quadratic)
+        l2 = _bounded(
+            _next_penalty(ridge.solve(l2), columns, quadratic.unevenness[0], quadratic.n_rows),
+            quadratic,
+        )
         solution = ridge.solve(np.minimum(l2, most))
         l2, used = solution.l2, solution.freedom.sum()
-        before, step = loss + l2 @ coef**2 / 2, quadratic.model(solution.coef, 0) - model
+        before, step = loss + l2 @ coef**2 / 2, quadratic.models([solution.coef]) - model
         for _ in range(_MOST_ROUNDS):
             loss = dataset.source.total(Likelihood(datafit, model + step).loss)
             after = loss + l2 @ (model + step)[0, columns.places] ** 2 / 2

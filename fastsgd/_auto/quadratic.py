@@ -37,6 +37,7 @@ class LeastSquares(NamedTuple):
     unit: Array | float = 1.0
     models: Array | None = None
     reach: Array | float = np.inf
+    fitted: Array | None = None  # If given, their residuals take the place of the targets.
 
     @property
     def n_outputs(self) -> int:
@@ -48,6 +49,8 @@ class LeastSquares(NamedTuple):
             margins = table.design.multiplier(self.models)(rows).T
             y = np.clip(y, margins - self.reach, margins + self.reach)
         y = ((y - self.centre) / self.unit).T
+        if self.fitted is not None:
+            y = y - table.design.multiplier(self.fitted)(rows)
         return Rows(shares, shares * y, shares * y * y)
 
 
@@ -88,20 +91,12 @@ class Quadratic:
         places, core = columns.places, slice(None) if self.is_exact else _core(columns.counts)
         gram, sums = dataset.source.total(_sums, *self._given, places[core], not self.is_exact)
         self.curvature = float(sums[loss.n_outputs, -1])
-        targets, linear, squared = np.split(
-            sums / self.curvature, [loss.n_outputs, -1 - loss.n_outputs]
-        )
-
+        targets, linear, squared = self._parts(sums)
         self._means, self._target_means = linear[0, places] * centred, targets[:, -1] * centred
-        # The mean square of each column about its mean: by curvature, then by squared slope.
-        spreads = squared[:, places] - self._means * (
-            2 * linear[:, places] - self._means * linear[:, -1:]
-        )
         floor = ROUNDING**0.5 * squared[0, places] + ROUNDING * columns.squared_unit * columns.sizes
-        variances = np.maximum(spreads[0], floor)
-        self.deviations, self.squared_slopes = np.sqrt(variances), linear[1:, -1]
-        self.unevenness = np.fmax(spreads[1:] / variances / self.squared_slopes[:, None], 0.0)
-        self.cross = self._standardised(targets)
+        self.deviations = np.sqrt(np.maximum(self._spreads(linear, squared)[0], floor))
+        self.cross, self.squared_slopes = self._standardised(targets), linear[1:, -1]
+        self.unevenness = self._unevenness(sums)
 
         gram = (gram if self.is_exact else gram[:, places]) / self.curvature
         gram -= np.outer(self._means[core], self._means)
@@ -112,10 +107,8 @@ class Quadratic:
         if not self.is_exact:
             values, vectors = np.linalg.eigh(gram[:, core])
             is_real = values > ROUNDING * values[-1]
-            self.core, self.root = (
-                core,
-                (vectors[:, is_real] / values[is_real] ** 0.5).T @ gram,
-            )
+            self.core = core
+            self.root = (vectors[:, is_real] / values[is_real] ** 0.5).T @ gram
             self.rest = np.maximum(1 - np.square(self.root).sum(axis=0), 0.0)
             self.rest[core] = 0.0
 
@@ -129,17 +122,40 @@ class Quadratic:
         variance = float(square - self._target_means[output] ** 2)
         return variance if variance > ROUNDING * square else 1.0
 
-    def model(self, coef: Array, output: int | None = None) -> Array:
-        """Return it in the solver's coordinates, centred or with an output's best intercept."""
-        model = np.zeros((1, self._dataset.width))
-        model[0, self.columns.places] = coef
-        model[0, -1] = (0.0 if output is None else self._target_means[output]) - coef @ self._means
-        return model
+    def models(self, coefs: Sequence[Array], with_intercepts: bool = True) -> Array:
+        """Return them in the solver's coordinates: with the best intercepts, or just centred."""
+        models = np.zeros((len(coefs), self._dataset.width))
+        models[:, self.columns.places] = coefs
+        offsets = models[:, self.columns.places] @ self._means
+        models[:, -1] = self._target_means - offsets if with_intercepts else -offsets
+        return models
 
     def times(self, w: Array) -> Array:
         """Return H @ w exactly, at the cost of a pass."""
-        sums = self._dataset.source.total(_product, *self._given, self.model(w / self.deviations))
+        model = self.models([w / self.deviations], with_intercepts=False)
+        sums = self._dataset.source.total(_product, *self._given, model)
         return self._standardised(sums / self.curvature)[0]
+
+    def unevenness_at(self, models: Array) -> Array:
+        """Return that of the residuals of least squares, at the cost of a pass."""
+        (loss, scale), no_core = self._given, np.empty(0, int)
+        assert isinstance(loss, LeastSquares)
+        given = loss._replace(fitted=models), scale, no_core, False
+        return self._unevenness(self._dataset.source.total(_sums, *given)[1])
+
+    def _unevenness(self, sums: Array) -> Array:
+        """Return how many times larger the errors' variance is where each column is large."""
+        _, linear, squared = self._parts(sums)
+        return np.fmax(self._spreads(linear, squared)[1:] / linear[1:, -1:] / self.deviations**2, 0)
+
+    def _parts(self, sums: Array) -> list[Array]:
+        count = self._given[0].n_outputs
+        return np.split(sums / self.curvature, [count, -1 - count])
+
+    def _spreads(self, linear: Array, squared: Array) -> Array:
+        """Return the columns' squares about their means: by curvature, then by squared slopes."""
+        places, means = self.columns.places, self._means
+        return squared[:, places] - means * (2 * linear[:, places] - means * linear[:, -1:])
 
     def _standardised(self, sums: Array) -> Array:
         return (sums[:, self.columns.places] - sums[:, -1:] * self._means) / self.deviations

@@ -31,7 +31,7 @@ class Ridge:
         dispersion: float | None = None,
         start: Array | None = None,
     ) -> None:
-        self.quadratic, self.unevenness = quadratic, quadratic.unevenness[output]
+        self.quadratic = quadratic
         self._cross, self._variance = quadratic.cross[output], quadratic.variance(output)
         self._dispersion, self._core_freedom = dispersion, 0.0
         self._w = self._product = np.zeros_like(self._cross)

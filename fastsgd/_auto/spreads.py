@@ -15,6 +15,7 @@ from fastsgd._jit.matrices import as_rows, entries_per_row
 from fastsgd._jit.threads import rows_per_call
 
 _TRIMMED_NORMAL = 0.2911  # The variance of a standard normal variable between -1 and 1.
+_BULK = 2.5  # So many standard deviations hold 99% of a normal variable.
 _SUMMING_ERROR = 1e-10  # A smaller share of zeros is the rounding of a sum of weights.
 
 
@@ -60,14 +61,23 @@ def trimmed(measure: Measure, spread: Spread, least_fall: Any) -> Spread:
 
     A normal variable stays as it is. Far-out values go, however large, if they are under half.
     """
+    whole = spread
     while True:
-        radius = np.sqrt(spread.variance)
-        inner = measure(spread.mean - radius, spread.mean + radius)
+        inner = measure(*_window(spread, 1.0))
         variance = inner.variance / _TRIMMED_NORMAL
         falls = (variance > 0) & (variance * least_fall**2 < spread.variance)
         if not falls.any():
-            return spread
+            break
         spread = Spread(*np.where(falls, inner._replace(variance=variance), spread))
+    if spread is whole:
+        return whole
+    bulk = measure(*_window(spread, _BULK))
+    return Spread(*np.where(spread.variance < whole.variance, bulk, whole))
+
+
+def _window(spread: Spread, deviations: float) -> tuple[Array, Array]:
+    radius = deviations * np.sqrt(spread.variance)
+    return spread.mean - radius, spread.mean + radius
 
 
 def _from_sums(sums: Array, limits: Array, dataset: Dataset) -> Spread:
