@@ -21,10 +21,20 @@ CHANGED_METHOD = (
     "format_1_multiclass_fit_wide",
     "format_1_multiclass_online_wide",
 )
+# Since these were saved, a Newton step's prior is renewed a little less often.
+CHANGED_PRIOR = "format_1_classifier", "format_2_classifier", "format_2_loss_object"
+# Saving takes a step on rows that wait, and brings absent columns up to date. These are the
+# shares by which that may alter what the next chunk does.
+ALTERED_BY_SAVING = {"online_whitened": 0.5, "online_ftrl": 0.01, "online_ftrl_each_output": 0.01}
 
 
 def released(name):
     return load(FIXTURES[0].with_stem(name))
+
+
+def as_saved(model):
+    """Most models go on to the same bits whether they were saved or not."""
+    return pickle.loads(pickle.dumps(model)) if model.solver_ in ALTERED_BY_SAVING else model
 
 
 def test_this_format_has_fixtures():
@@ -37,12 +47,18 @@ def test_released_models_predict_and_resume(path):
     assert_allclose(margins(model, X), before, rtol=1e-10)
     assert model.solver_
     assert model.get_params().keys() == type(model)().get_params().keys()
-    model = pickle.loads(pickle.dumps(model))
-    resumed = margins(go_on(model, X, y), X)
+    twin, alteration = pickle.loads(pickle.dumps(model)), ALTERED_BY_SAVING.get(model.solver_, 0)
+    assert_allclose(margins(twin, X), before, rtol=1e-10)
+    resumed, step = margins(go_on(model, X, y), X), np.linalg.norm(before - after)
+    assert np.linalg.norm(margins(go_on(twin, X, y), X) - resumed) <= alteration * step
     if path.stem in CHANGED_METHOD:
-        assert np.linalg.norm(resumed - after) < np.linalg.norm(before - after)
-    else:
+        assert np.linalg.norm(resumed - after) < step
+    elif path.stem in CHANGED_PRIOR:
+        assert np.linalg.norm(resumed - after) < 1e-3 * step
+    elif path.stem.startswith(("format_1", "format_2")) or not alteration:
         assert_allclose(resumed, after, rtol=1e-7)
+    else:  # These margins are of the model that was never saved.
+        assert np.linalg.norm(resumed - after) < alteration * step
 
 
 @pytest.mark.parametrize("name", CHANGED_METHOD)
@@ -91,7 +107,7 @@ def test_another_process_resumes_to_the_same_bits(tmp_path):
     """
     run_python(code, path)
     for coef, (model, X, y) in zip(pickle.loads(path.read_bytes()), cases, strict=True):
-        assert_array_equal(coef, model.partial_fit(X, y).coef_)
+        assert_array_equal(coef, as_saved(model).partial_fit(X, y).coef_)
 
 
 def test_memory_mapped_models_predict_and_resume(tmp_path):
@@ -99,4 +115,4 @@ def test_memory_mapped_models_predict_and_resume(tmp_path):
         joblib.dump(model, tmp_path / name)
         loaded = joblib.load(tmp_path / name, mmap_mode="r")
         assert_allclose(margins(loaded, X), margins(model, X), rtol=1e-12)
-        assert_array_equal(loaded.partial_fit(X, y).coef_, model.partial_fit(X, y).coef_)
+        assert_array_equal(loaded.partial_fit(X, y).coef_, as_saved(model).partial_fit(X, y).coef_)

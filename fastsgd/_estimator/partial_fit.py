@@ -16,7 +16,7 @@ from fastsgd._estimator.model import Model
 from fastsgd._estimator.settings import Settings, parameters_of
 from fastsgd._input.single_rows import is_clean_sparse_row, is_few_clean_rows
 from fastsgd._jit.compilation import Array
-from fastsgd._online.learner import LARGEST_VALUE
+from fastsgd._online.method import LARGEST_VALUE
 from fastsgd._online.trainer import OnlineOptions, OnlineTrainer
 from fastsgd._sgd.learner import ScheduledTrainer
 from fastsgd._sgd.scheduled import ScheduledOptions
@@ -92,6 +92,8 @@ class PartialFit:
             return model
         width = (model.encoding or reader.encoding).width
         start = _start(model, (targets.n_outputs, width), problem.fit_intercept)
+        if start and start[0] is not None:  # A frame may have brought new levels.
+            start[0].resize(targets.n_outputs, reader.encoding.width)
         with History(1, estimator.verbose) as history:
             learner = self._trainer.learn(model.learner, start, block, targets)
             if estimator.verbose:

@@ -5,8 +5,20 @@ from typing import Any, Self
 
 import numpy as np
 
+from fastsgd._jit.compilation import Array
 from fastsgd._objective.penalty import Auto, Penalty, Problem
-from fastsgd._online.learner import State
+from fastsgd._online.method import State, fitted_columns
+from fastsgd._online.terms import (
+    CURVATURE,
+    LOSS,
+    MEMORY,
+    N_STATS,
+    RESIDUAL,
+    ROWS,
+    SQUARED_SLOPE,
+    WEIGHT,
+    OnlineRule,
+)
 
 
 @dataclass(eq=False)
@@ -23,6 +35,18 @@ class FitSummary:
     def undo(self) -> None:
         pass
 
+    def for_stream(self, rule: OnlineRule) -> State:
+        """Return the state, with what the fit chose where the rule leaves that to the data."""
+        fit, columns = dict(self.state), fitted_columns(self.state)
+        if rule.epsilon_share:
+            fit["residual"] = self.epsilon / rule.epsilon_share
+        if rule.auto_alpha and self.penalty:
+            for key, values in ("l1", self.penalty.l1), ("l2", self.penalty.l2):
+                values = np.atleast_2d(values)
+                values = values if values.shape[1] == 1 else values[:, columns]
+                fit[key] = np.broadcast_to(values, (len(fit["loss"]), len(columns)))
+        return fit
+
     def saved(self) -> State:
         """Return plain data for a pickle. Its keys are part of the format."""
         return {**vars(self), "penalty": self.penalty and [self.penalty.l1, self.penalty.l2]}
@@ -31,6 +55,24 @@ class FitSummary:
     def restored(cls, saved: State) -> Self:
         fields: State = {"penalty": saved["penalty"] and Penalty(*saved["penalty"])}
         return cls(**saved | fields)
+
+
+def stats_after(fit: State, rule: OnlineRule) -> Array:
+    """Return the running statistics of each output as if the fit's rows had been streamed."""
+    stats = np.zeros((len(fit["loss"]), N_STATS))
+    stats[:, [ROWS, MEMORY, WEIGHT]] = round(fit["n_rows"]), fit["n_rows"], fit["weight"]
+    stats[:, LOSS], stats[:, SQUARED_SLOPE] = fit["loss"], fit["squared_slope"]
+    stats[:, CURVATURE] = fit["curvature"]
+    if rule.kinked:
+        np.divide(fit["squared_slope"], fit["loss"], stats[:, CURVATURE], where=fit["loss"] > 0)
+    stats[:, RESIDUAL] = fit["residual"] if "residual" in fit else typical_residual(stats, rule)
+    return stats
+
+
+def typical_residual(stats: Array, rule: OnlineRule) -> Array:
+    """Return what stands in for a median residual that was not measured."""
+    slopes = np.sqrt(stats[..., SQUARED_SLOPE]) * (not (rule.classifies or rule.log_link))
+    return stats[..., LOSS] / np.where(slopes > 0, slopes, np.inf)
 
 
 def describe_objective(
@@ -48,6 +90,7 @@ def describe_objective(
     coupled = loss.is_multiclass and targets.n_outputs > 1
     return {
         "form": [*formula, coupled, problem.fit_intercept, by_column],
+        "auto": list(auto),
         "penalty": [problem.penalty.l1, problem.penalty.l2],
         "class_weights": 1.0 if class_weights is None else class_weights.tolist(),
     }
@@ -60,7 +103,7 @@ def share_kept(old: State | None, new: State) -> float:
     """
     if old is None or old == new:
         return 1.0
-    if old["form"] != new["form"]:
+    if old["form"] != new["form"] or old.get("auto", list(Auto())) != new["auto"]:
         return 0.0
     share = 1.0
     for key in ("penalty", "class_weights"):

@@ -15,13 +15,12 @@ JUMP = 4.0
 # A target that jumps within the first rows shows that the start was wrong. Later it is an outlier.
 _SETTLING_ROWS = 100
 _LARGEST_MARGIN = 230.0  # log(1e100), beyond any target
+_EXACT_FIT = 1e-12  # A residual below this share of its target is rounding.
 
 
 class OnlineRule(NamedTuple):
-    """The objective as plain numbers. Pickles hold its fields."""
+    """How rows are to be learnt, as plain numbers. Pickles hold its fields."""
 
-    l1: float
-    l2: float
     decay: float  # what each row leaves of the weight of those before it
     fit_intercept: bool
     quadratic: bool
@@ -29,13 +28,15 @@ class OnlineRule(NamedTuple):
     log_link: bool
     classifies: bool
     softmax: bool
+    auto_alpha: bool
+    epsilon_share: float  # of the median residual; zero if the loss is used as it is
 
 
 @helper
 def target_of(y: Array, row: int, output: int, n_outputs: int) -> float:
     """``y`` has a column for each output, or else one column of class numbers."""
     if y.shape[1] == n_outputs:
-        return y[row, output]
+        return float(y[row, output])
     return 1.0 if y[row, 0] == output else -1.0
 
 
@@ -96,9 +97,10 @@ def scoring_terms(loss: CompiledLoss, rule: OnlineRule, y: float, margin: float)
 
 
 # Positions in an array of statistics, which pickles hold. MEMORY and WEIGHT are the number and
-# the weight of the rows not yet forgotten. The next three are means that favour recent rows.
-ROWS, MEMORY, WEIGHT, LOSS, SQUARED_SLOPE, CURVATURE = range(6)
-N_STATS = 6
+# the weight of the rows not yet forgotten. The next three are means that favour recent rows, and
+# RESIDUAL is such a median of the sizes of a regression's residuals.
+ROWS, MEMORY, WEIGHT, LOSS, SQUARED_SLOPE, CURVATURE, RESIDUAL = range(7)
+N_STATS = 7
 
 # One wild row must not set the scale for thousands, so it counts as at most this many times the
 # mean, and a curvature as at least this share of it.
@@ -113,13 +115,26 @@ def count_row(stats: Array, rule: OnlineRule, weight: float) -> None:
 
 
 @helper
-def _follow(stats: Array, position: int, value: float) -> None:
-    """Update a mean in which row t counts as t^3 (Shamir and Zhang, 2013)."""
-    if stats[position] > 0:
-        value = min(value, _LARGEST_RATIO * stats[position])
-        stats[position] += (value - stats[position]) * 4 / (stats[MEMORY] + 3)
-    else:
-        stats[position] = value
+def _followed(mean: float, value: float, memory: float) -> float:
+    """Return a mean in which row t counts as t^3 (Shamir and Zhang, 2013)."""
+    if mean > 0:
+        return mean + (min(value, _LARGEST_RATIO * mean) - mean) * 4 / (memory + 3)
+    return value
+
+
+@helper
+def observe_residual(stats: Array, rule: OnlineRule, y: float, margin: float) -> None:
+    """Move the median up or down by a share of itself (Robbins and Monro, 1951)."""
+    size, median, factor = abs(y - margin), stats[RESIDUAL], 1 + 4 / (stats[MEMORY] + 3)
+    if size > _EXACT_FIT * abs(y) and not (rule.classifies | rule.log_link):
+        moved = min(size, median * factor) if size > median else max(size, median / factor)
+        stats[RESIDUAL] = moved if median else size
+
+
+@helper
+def loss_in_force(loss: CompiledLoss, stats: Array, rule: OnlineRule) -> CompiledLoss:
+    parameter = rule.epsilon_share * stats[RESIDUAL] if rule.epsilon_share else loss.parameter
+    return CompiledLoss(loss.address, parameter, loss.smooths_itself, loss.is_multiclass)
 
 
 @helper
@@ -127,8 +142,11 @@ def observe_loss(
     stats: Array, rule: OnlineRule, value: float, squared_slope: float, curvature: float
 ) -> None:
     """Note a row before its step. The typical curvature stays zero while it is unknown."""
-    _follow(stats, LOSS, abs(value))
-    _follow(stats, SQUARED_SLOPE, squared_slope)
+    size = abs(value)
+    if rule.kinked and stats[RESIDUAL] > 0:  # Else wild targets would set the length of the steps.
+        size = min(size, _LARGEST_RATIO * stats[RESIDUAL] * math.sqrt(squared_slope))
+    stats[LOSS] = _followed(stats[LOSS], size, stats[MEMORY])
+    stats[SQUARED_SLOPE] = _followed(stats[SQUARED_SLOPE], squared_slope, stats[MEMORY])
     if rule.kinked:  # A kink has no curvature, so that of a parabola with this slope stands in.
         if stats[LOSS] > 0:
             stats[CURVATURE] = stats[SQUARED_SLOPE] / stats[LOSS]
@@ -139,4 +157,5 @@ def observe_loss(
 @helper
 def observe_curvature(stats: Array, rule: OnlineRule, curvature: float) -> None:
     if not rule.kinked:
-        _follow(stats, CURVATURE, max(curvature, _SMALLEST_RATIO * stats[CURVATURE]))
+        counted = max(curvature, _SMALLEST_RATIO * stats[CURVATURE])
+        stats[CURVATURE] = _followed(stats[CURVATURE], counted, stats[MEMORY])

@@ -1,37 +1,27 @@
 """The online methods as the estimators see them: a chunk, a single row, a saved state."""
 
 import math
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import scipy.sparse as sp
 
+from fastsgd._auto.choice import EPSILON_SHARES
 from fastsgd._design.blocks import Block
-from fastsgd._jit.blas import one_blas_thread
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.matrices import NO_VALUES, Matrix
 from fastsgd._objective.penalty import Auto, Penalty, Problem
 from fastsgd._online.baseline import compare_with_constant, new_baseline
 from fastsgd._online.ftrl.learner import Ftrl
-from fastsgd._online.learner import (
-    LARGEST_VALUE,
-    Learner,
-    Overflow,
-    State,
-    first_weighted_row,
-    horizon,
-    online_rule,
-)
-from fastsgd._online.newton.learner import Newton
-from fastsgd._online.select import method_for, restored, saved
-from fastsgd._online.summary import FitSummary, describe_objective, share_kept
-from fastsgd._online.terms import MEMORY, ROWS
-from fastsgd._online.whitened.learner import WhitenedSGD
+from fastsgd._online.method import LARGEST_VALUE, Method, Overflow, State, horizon
+from fastsgd._online.newton.learner import OnlineNewton
+from fastsgd._online.select import restored, saved, started, suits_newton
+from fastsgd._online.summary import FitSummary, describe_objective, share_kept, stats_after
+from fastsgd._online.terms import MEMORY, N_STATS, RESIDUAL, ROWS, OnlineRule
 from fastsgd._sgd.shuffle import Shuffle
-from fastsgd.losses import get_loss
 
+_DEVIATION_PER_MEDIAN = 1.4826  # of the sizes of normal residuals
 _FIRST_ROW = np.zeros(1, np.int64)
 
 
@@ -43,12 +33,28 @@ class OnlineOptions(NamedTuple):
     seed: int
 
 
+def online_rule(problem: Problem, options: OnlineOptions, n_outputs: int) -> OnlineRule:
+    loss: Any = problem.loss
+    share = EPSILON_SHARES[loss.value.formula] if options.auto.epsilon else 0.0
+    return OnlineRule(
+        decay=1.0 if options.half_life is None else 0.5 ** (1 / float(options.half_life)),
+        fit_intercept=problem.fit_intercept,
+        quadratic=loss.constant_hessian,
+        kinked=loss.has_kinks,
+        log_link=loss.link == "log",
+        classifies=options.classifies,
+        softmax=loss.is_multiclass and n_outputs > 1,
+        auto_alpha=options.auto.alpha,
+        epsilon_share=share * _DEVIATION_PER_MEDIAN,
+    )
+
+
 @dataclass(eq=False, slots=True)
 class OnlineLearner:
-    method: Learner
+    method: Method
     description: State | None  # of the objective
     baseline: State
-    epsilon: Any
+    stated_epsilon: float | None
     loss: float  # the mean of those seen in the last call
     warning: str | None = None  # about the last call
     converged = False
@@ -60,10 +66,20 @@ class OnlineLearner:
 
     @property
     def penalty(self) -> Penalty:
-        return Penalty(self.method.rule.l1, self.method.rule.l2)
+        penalty = self.method.penalty_in_force()
+        if self.method.n_outputs > 1:
+            return penalty
+        return Penalty(np.squeeze(penalty.l1), np.squeeze(penalty.l2))  # coef_ may be a vector.
+
+    @property
+    def epsilon(self) -> Any:
+        if not self.method.rule.epsilon_share:
+            return self.stated_epsilon
+        epsilons = self.method.rule.epsilon_share * self.method.stats[:, RESIDUAL]
+        return epsilons if len(epsilons) > 1 else float(epsilons[0])
 
     def objective(self) -> float:
-        return self.loss + self.method.penalty()
+        return self.loss + self.method.penalty_value()
 
     def coef(self) -> Array:
         return self.method.coef()
@@ -81,26 +97,20 @@ class OnlineLearner:
         self.method.undo()
 
     def saved(self) -> State:
-        known = {
-            "description": self.description,
-            "baseline": self.baseline,
-            "epsilon": self.epsilon,
-        }
-        return {"method": saved(self.method), "loss": self.loss, **known}
+        return {"method": saved(self.method), **{name: getattr(self, name) for name in _PLAIN}}
 
     @classmethod
     def restored(cls, state: State) -> Self:
-        known = (state[name] for name in ("description", "baseline", "epsilon", "loss"))
-        return cls(restored(state["method"]), *known)
+        return cls(restored(state["method"]), *(state[name] for name in _PLAIN))
+
+
+_PLAIN = "description", "baseline", "stated_epsilon", "loss"
 
 
 class OnlineTrainer:
     """Serves `partial_fit` for as long as the parameters stay the same."""
 
     def __init__(self, problem: Problem, options: OnlineOptions) -> None:
-        self._stated = problem
-        if options.auto.alpha:  # The methods' own priors are free of units.
-            problem = problem._replace(penalty=Penalty())
         self._problem, self._options, self._loss = problem, options, problem.loss.compiled
 
     def learn(self, previous: Any, start: Any, block: Block, targets: Any) -> OnlineLearner:
@@ -108,31 +118,18 @@ class OnlineTrainer:
 
         Else it is a CSR matrix of coefficients and the intercepts. Either may be None.
         """
-        problem, n_rows = self._problem, len(block.y)
-        block = targets.encode(block, problem.loss)
-        block = replace(block, y=np.ascontiguousarray(block.y, np.float64).reshape(n_rows, -1))
-        counted = block.y[block.weights > 0] if len(block.weights) else block.y
-        if not np.abs(counted).max() < LARGEST_VALUE:
-            raise _overflow()
-        description = describe_objective(self._stated, self._options.auto, targets)
-        if self._options.auto.epsilon:
-            known = getattr(previous, "epsilon", None)
-            spread = np.median(np.abs(counted - np.median(counted)))
-            epsilon = float(np.mean(known) if np.any(known) else 0.1 * spread)
-            loss = get_loss(problem.loss.value.formula, epsilon=epsilon)  # type: ignore[attr-defined]
-            problem, self._loss = problem._replace(loss=loss), loss.compiled
+        problem = self._problem
+        block = _as_methods_take_it(targets.encode(block, problem.loss))
+        description = describe_objective(problem, self._options.auto, targets)
         method, baseline = self._resumed(previous, start, block, targets.n_outputs, description)
         order = self._order_of_rows(block, method)
-        with one_blas_thread() if isinstance(method, WhitenedSGD) else nullcontext():
-            try:
-                method, loss_sum = method.learn(block, order, self._loss)
-            except Overflow:
-                block.refuse_non_finite()
-                raise _overflow() from None
-            loss = loss_sum / (block.weights.sum() if len(block.weights) else n_rows)
-            ratio, baseline = compare_with_constant(
-                method, block, order, problem.loss, loss, baseline
-            )
+        try:
+            method, loss_sum = method.learn(block, order, self._loss)
+        except Overflow:
+            block.refuse_non_finite()
+            raise _overflow() from None
+        loss = loss_sum / (block.weights.sum() if len(block.weights) else len(order))
+        ratio, baseline = compare_with_constant(method, block, order, problem.loss, loss, baseline)
         warning = ratio and (
             f"On the rows just seen, the model's loss is {ratio:.3g} times that of a constant. "
             "Look for extreme values in X and y. If the relation has changed, set half_life; "
@@ -142,60 +139,99 @@ class OnlineTrainer:
 
     def learn_row(self, learner: Any, X: Matrix, y: Array) -> OnlineLearner | None:
         """Learn one clean row with one encoded target, as `learn` would. None leaves it to that."""
-        if type(learner.method) is not (Newton if type(X) is np.ndarray else Ftrl):
+        if type(learner.method) is not (OnlineNewton if type(X) is np.ndarray else Ftrl):
             return None
         try:
             method, loss = learner.method.learn(Block(X, y, NO_VALUES), _FIRST_ROW, self._loss)
         except Overflow:
             learner.undo()
             return None
-        return OnlineLearner(method, learner.description, learner.baseline, learner.epsilon, loss)
+        known = learner.description, learner.baseline, learner.stated_epsilon
+        return OnlineLearner(method, *known, loss)
 
     def _resumed(
         self, previous: Any, start: Any, block: Block, n_outputs: int, description: State
-    ) -> tuple[Learner, State]:
+    ) -> tuple[Method, State]:
         """Return the method to carry on with, at the right weights, and its baseline."""
-        options = self._options
-        rule = online_rule(self._problem, options.half_life, options.classifies, n_outputs)
+        rule, penalty = online_rule(self._problem, self._options, n_outputs), self._problem.penalty
         is_resumable = isinstance(previous, OnlineLearner | FitSummary)
         share = share_kept(previous.description, description) if is_resumable else 0.0
-        if share and isinstance(previous, OnlineLearner):
-            method, baseline = previous.method, previous.baseline
-            if share == 1 and method.rule == rule and start is None:
-                return method, baseline
+        if share:
+            method, baseline = self._carried_over(previous, rule, block, n_outputs)
         else:
-            fit = previous.state if share else None
-            method = method_for(rule, block, n_outputs).started(rule, block, n_outputs, fit)
-            baseline, share = new_baseline(float(np.sum(fit["loss"])) if fit else 0.0), share or 1.0
-        if share < 1 or method.rule != rule or isinstance(previous, FitSummary):
-            share = min(share, horizon(rule) / max(method.stats[MEMORY], 1.0))
-        if share < 1 or method.rule != rule:
-            method = method.discounted(rule, share)
+            method, baseline, share = self._fresh(rule, block, n_outputs), new_baseline(), 1.0
+        is_same = method is getattr(previous, "method", None) and method.rule == rule
+        is_same &= share == 1 and (method.penalty.l1, method.penalty.l2) == (penalty.l1, penalty.l2)
+        if not is_same:
+            share = min(share, horizon(rule) / max(method.stats[0, MEMORY], 1.0))
+            if share < 1 or method is getattr(previous, "method", None):
+                method = method.discounted(rule, penalty, share)
+        elif start is None:
+            return method, baseline
+        return self._placed(method, previous, start, block), baseline
+
+    def _fresh(self, rule: OnlineRule, block: Block, n_outputs: int) -> Method:
+        stats = np.zeros((n_outputs, N_STATS))
+        if rule.epsilon_share:  # Until there are residuals, the targets stand in for them.
+            for k, sizes in enumerate(np.abs(block.y - np.median(block.y, axis=0)).T):
+                stats[k, RESIDUAL] = np.median(sizes[sizes > 0]) if sizes.any() else 0.0
+        return started(rule, self._problem.penalty, block, stats, None)
+
+    def _carried_over(
+        self, previous: OnlineLearner | FitSummary, rule: OnlineRule, block: Block, n_outputs: int
+    ) -> tuple[Method, State]:
+        """Return the method so far, or a new one that knows what a fit or that method saw."""
+        if isinstance(previous, FitSummary):
+            fit = previous.for_stream(rule)
+            baseline = new_baseline(float(np.sum(fit["loss"])))
+        else:
+            method, baseline = previous.method, previous.baseline
+            if not isinstance(method, OnlineNewton) or suits_newton(block.X.shape[1], n_outputs):
+                return method, baseline
+            fit = method.as_fit()
+        return started(rule, self._problem.penalty, block, stats_after(fit, rule), fit), baseline
+
+    def _placed(self, method: Method, previous: Any, start: Any, block: Block) -> Method:
         coef, intercept = start or (
             (previous.sparse_coef(), previous.intercept()) if previous else (None, None)
         )
         if intercept is None:
-            intercept = self._first_intercepts(block, n_outputs) * (coef is None)
-        coef = sp.csr_matrix((n_outputs, block.X.shape[1])) if coef is None else coef
-        return method.placed(coef, intercept), baseline
+            intercept = self._first_intercepts(block, method.n_outputs) * (coef is None)
+        coef = sp.csr_matrix((method.n_outputs, 0)) if coef is None else coef
+        parts, shape = (coef.data, coef.indices, coef.indptr), (method.n_outputs, method.width)
+        return method.placed(sp.csr_matrix(parts, shape), intercept)
 
     def _first_intercepts(self, block: Block, n_outputs: int) -> Array:
-        """Return the constant model of the first row."""
-        loss, first = self._problem.loss, block.y[first_weighted_row(block)]
+        """Return the constant model of the first row, or of the chunk that set epsilon."""
+        loss = self._problem.loss
         if not self._problem.fit_intercept or loss.targets == "sign":
             return np.zeros(n_outputs)
+        first = np.median(block.y, axis=0) if self._options.auto.epsilon else block.y[0]
         if len(first) < n_outputs:
             first = np.where(np.arange(n_outputs) == first, 1.0, -1.0)
-        return np.array([loss.constant_margin(target) for target in first])
+        return np.array([loss.constant_margin(float(target)) for target in first])
 
-    def _order_of_rows(self, block: Block, method: Learner) -> Array:
+    def _order_of_rows(self, block: Block, method: Method) -> Array:
         (n_rows, n_features), options = block.X.shape, self._options
         # Under a half-life the order is time. Recursive least squares ends the same in any order.
-        in_order = options.half_life or (isinstance(method, Newton) and method.rule.quadratic)
+        in_order = options.half_life or (isinstance(method, OnlineNewton) and method.rule.quadratic)
         if n_rows == 1 or in_order or not options.shuffle:
             return np.arange(n_rows)
-        generator = block.generator(options.seed, int(method.stats[ROWS]))
+        generator = block.generator(options.seed, int(method.stats[0, ROWS]))
         return Shuffle(n_rows, n_features, generator).rows(0, n_rows)
+
+
+def _as_methods_take_it(block: Block) -> Block:
+    """Return the rows that have weight, with their targets as a matrix."""
+    if len(block.weights) and not block.weights.all():
+        block.refuse_non_finite()
+        block = block.subset(np.flatnonzero(block.weights))
+    if sp.issparse(block.y):  # Labels, a byte each.
+        return replace(block, y=np.where(block.y.toarray(), np.int8(1), np.int8(-1)))
+    y = np.ascontiguousarray(block.y, np.float64).reshape(len(block.y), -1)
+    if not np.abs(y).max() < LARGEST_VALUE:
+        raise _overflow()
+    return replace(block, y=y)
 
 
 def _overflow() -> ValueError:

@@ -117,7 +117,7 @@ def test_l1_with_rare_positives():
     X = sp.csr_array((np.ones(20 * n), (np.arange(n).repeat(20), columns.ravel())), (n, 2**14))
     signal = X @ (0.6 * generator.normal(size=2**14) * (generator.random(2**14) < 0.3))
     y = generator.random(n) < expit(signal - signal.mean() - 4.9)
-    model = SGDClassifier("log_loss", penalty="l1", shuffle=False)
+    model = SGDClassifier("log_loss", penalty="l1", alpha=1e-4, shuffle=False)
     model.partial_fit(X[:20_000], y[:20_000], [False, True])
     optimum = clone(model).fit(X[:20_000], y[:20_000])
     online, best = (
@@ -132,6 +132,7 @@ def test_l1_with_rare_positives():
 def test_dense_correlated_columns(loss, tol):
     X, y = raw_table(12_000, 301, loss)
     model = (SGDClassifier if loss == "log_loss" else SGDRegressor)(loss, random_state=0)
+    model.set_params(alpha=1e-4)
     for chunk in chunks(X, y, size=1000):
         model.partial_fit(*chunk, *([[-1, 1]] if loss == "log_loss" else []))
     assert_optimal(Task(X, y, loss), model, tol)
@@ -160,14 +161,14 @@ def test_a_half_life_is_never_ignored(options, method, message):
 @pytest.mark.bounds
 @given(st.lists(st.lists(st.integers(0, 40) | st.integers(0, 2**32 - 1), max_size=30), max_size=6))
 def test_the_column_table_is_a_dict(batches):
-    table, slots = ColumnTable(2**32, np.arange(0), [np.zeros((1, 2))]), {}
+    table, slots = ColumnTable(np.arange(0), 2), {}
     for batch in batches:
         columns = np.array(batch, np.int64)
         assert_array_equal(table.find(columns), [slots.get(column, 0) for column in batch])
         expected = [slots.setdefault(column, len(slots) + 1) for column in batch]
-        assert_array_equal(table.assign(columns), expected)
-        table.arrays[0][expected, 0] = batch
-        assert_array_equal(table.filled()[0][1:, 0], list(slots))
+        assert_array_equal(table.assign(columns, 2**32), expected)
+        table.values[expected, 0] = batch
+        assert_array_equal(table.filled[1:, 0], list(slots))
 
 
 def test_an_interrupt_at_any_line_leaves_the_old_model_or_the_new():

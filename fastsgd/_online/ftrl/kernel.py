@@ -1,59 +1,71 @@
 """One implicit, diagonally scaled step of FTRL-Proximal per row, at the cost of its non-zeros.
 
-A column's pull grows as the root of the rows seen, in that column's own scale, and the
+A column's quadratic grows as the root of the rows seen, in that column's own scale, and the
 model is the average of the iterates.
 """
 
 import math
+
+import numpy as np
 
 from fastsgd._jit.compilation import Array, Kernel, Output, helper
 from fastsgd._jit.lanes import fence
 from fastsgd._jit.loss_calls import CompiledLoss, smoothed_terms
 from fastsgd._jit.rows import Rows, row_at
 from fastsgd._online.ftrl.rows import (
-    Row,
+    FACTOR,
+    MARGIN,
+    SHRINKAGE,
+    SLOPE,
+    TARGET,
+    THRESHOLD,
+    VALUE,
     is_jump,
+    moved_centre,
     prefetch_rows,
     read_row,
-    recentre,
-    shrink_after_jumps,
-    usual_weight,
+    shrink_after_jump,
 )
 from fastsgd._online.ftrl.table import (
     COUNT,
+    ENTRIES,
     INTERCEPT,
+    LASSO,
     LAST_ROW,
-    PULL,
+    LINEAR,
+    QUADRATIC,
+    RIDGE,
+    SCALE,
     SQUARES,
-    Table,
+    STRENGTH,
+    STRENGTH_SQUARES,
     catch_up,
-    drive_for,
-    note_in_journal,
+    linear_for,
     prox_of,
-    scaled,
-    unpacked,
     weight_of,
 )
 from fastsgd._online.terms import (
     CURVATURE,
+    LOSS,
     MEMORY,
-    N_STATS,
     ROWS,
+    SQUARED_SLOPE,
     WEIGHT,
     OnlineRule,
     count_row,
     level_shift,
+    loss_in_force,
     loss_share,
     observe_curvature,
     observe_loss,
+    observe_residual,
     scoring_terms,
     target_of,
     to_log_odds,
     trusted_share,
 )
 
-ENTRIES = N_STATS  # Beside the running statistics: the mean number of non-zeros in a row.
-_MAX_L1_ROUNDS = 8
+MAX_L1_ROUNDS = 8
 
 
 @Kernel
@@ -61,191 +73,219 @@ def online_ftrl(
     X: Rows,
     y: Array,
     weights: Array,
+    offsets: Array,
     order: Array,
-    loss: CompiledLoss,
+    rounding: float,
+    stated_loss: CompiledLoss,
     rule: OnlineRule,
-    stats: Output,
-    arrays: Output,
-    centres: Output,
+    mix: tuple[float, float],
+    state: Output,
     journal: Output,
-    journal_limits: tuple[int, float],
+    journalled: tuple[int, float],
     scratch: Output,
-    several_outputs: int | None,
+    several: int | None,
+    l1_rounds: int | None,
 ) -> float:
     """Learn from CSR rows whose indices are rows of the table. Return the summed loss, or NaN.
 
     The first slots hold columns that are mostly non-zero. They are measured from their running
-    means, ``centres``, where NaN marks one that has left. A slot below ``journal_limits[0]``,
-    last visited by row ``journal_limits[1]``, is noted in the journal before it changes.
+    means, ``centres``, where NaN marks one that has left. The last two arguments are the number
+    of outputs and `MAX_L1_ROUNDS`; where they are None, the code for them is not compiled.
     """
-    table = unpacked(arrays[0]) if several_outputs is None else arrays
-    (slots, values, uncentred, numbers), loss_sum = scratch, 0.0
-    n = table[1].shape[1]
-    targets, margins, slopes = numbers[0, :n], numbers[1, :n], numbers[2, :n]
-    for position, index in enumerate(order):
-        prefetch_rows(X, row_at(order, position + 1), row_at(order, position + 2), arrays)
+    (stats, table, centres), (slots, entries, outputs, uncentred) = state, scratch
+    n, loss_sum = np.int64(1) if several is None else several, 0.0
+    for position in range(len(order)):
+        index = row_at(order, position)
+        prefetch_rows(X, row_at(order, position + 1), row_at(order, position + 2), table)
+        first_centred, count = read_row(X, index, centres, uncentred, slots, entries)
         weight = weights[index] if len(weights) else 1.0
-        if weight == 0:
-            continue
-        count = read_row(X, index, centres, uncentred, slots, values)
-        row = Row(slots[:count], values[:count], weight, targets, margins, slopes)
-        for k in range(n):
-            targets[k] = target_of(y, index, k, n)
         count_row(stats, rule, weight)
         stats[ENTRIES] += (count - stats[ENTRIES]) / stats[MEMORY]
+        usual_weight = min(weight, stats[WEIGHT] / stats[MEMORY])
+        for a in range(first_centred, count):
+            entries[a, VALUE] *= abs(entries[a, VALUE]) > rounding * abs(uncentred[slots[a]])
+        for k in range(n):
+            outputs[TARGET, k], outputs[SHRINKAGE, k] = target_of(y, index, k, n), 0.0
+            outputs[MARGIN, k] = offsets[index, k] if len(offsets) else 0.0
 
-        has_jumped = _predict(row, table, stats, rule, journal, journal_limits)
-        if has_jumped:
-            shrink_after_jumps(row, table, stats, loss, rule)
-        shift = level_shift(rule, targets[0], margins[0], stats[ROWS])
-        table[1][INTERCEPT, 0] += shift * (table[0][INTERCEPT, PULL] or 1.0)
-        margins[0] += shift
-        loss_sum += weight * _observe(row, stats, loss, rule)
-        recentre(row, table, stats, rule, centres, uncentred)
-        if stats[CURVATURE] != 0:
-            width, spread = _raise_pulls(row, table, stats, rule)
-            if not _find_slopes(row, table, stats, loss, rule, width, spread):
-                return math.nan
-            _descend(row, table, stats, rule)
+        has_jumped = False
+        for a in range(count):
+            j = slots[a]
+            if (j < journalled[0]) & (table[j, LAST_ROW] <= journalled[1]):
+                _note_in_journal(table, j, journal)
+            _add_to_margins(table, j, n, entries[a], outputs, stats, rule.decay)
+            has_jumped |= is_jump(table, j, usual_weight * entries[a, VALUE] ** 2)
+        for a in range(1, count if has_jumped else 0):
+            j, square = slots[a], usual_weight * entries[a, VALUE] ** 2
+            if is_jump(table, j, square):
+                loss = loss_in_force(stated_loss, stats, rule)
+                shrink_after_jump(
+                    table[j], entries[a], square, outputs, stats, loss, rule.classifies
+                )
+        shift = level_shift(rule, outputs[TARGET, 0], outputs[MARGIN, 0], stats[ROWS])
+        table[INTERCEPT, LINEAR] += shift * (table[INTERCEPT, QUADRATIC] or 1.0)
+        outputs[MARGIN, 0] += shift
+        if several is not None and rule.softmax:
+            to_log_odds(outputs[MARGIN])
+
+        observe_residual(stats, rule, outputs[TARGET, 0], outputs[MARGIN, 0])
+        loss = loss_in_force(stated_loss, stats, rule)
+        loss_sum += weight * _observe(outputs, n, stats, loss, rule)
+        if rule.auto_alpha:
+            set_automatic_penalty(stats, mix)
+        for a in range(first_centred, count):
+            j = slots[a]
+            is_zero, uncentred[j] = uncentred[j] == 0, 0.0
+            centres[j] = moved_centre(table, j, n, entries[a], centres[j], is_zero, stats)
+        if stats[CURVATURE] == 0:
+            continue
+
+        entries[0, VALUE], width, spread = rule.fit_intercept, 0.0, 0.0
+        for a in range(count):
+            reach = _count_value(table, slots[a], n, entries[a], weight, stats)
+            width, spread = width + reach[0], spread + reach[1]
+        spread *= fence(weight / stats[WEIGHT])
+        curvatures, check = 0.0, width
+        for k in range(n):
+            target, margin, reach = outputs[TARGET, k], outputs[MARGIN, k], width
+            if l1_rounds is not None:
+                row = slots[:count], entries, weight
+                margin, reach = _linear_piece(table, row, k, loss, target, margin, l1_rounds)
+            slope = smoothed_terms(loss, target, margin, reach)[1]  # It is that after the step.
+            slope *= trusted_share(rule, slope, spread)
+            outputs[SLOPE, k], check = slope, check + margin + slope
+            if not rule.kinked:
+                curvatures += scoring_terms(loss, rule, target, margin - reach * slope)[2]
+        observe_curvature(stats, rule, curvatures / n)
+        if not math.isfinite(check + stats[CURVATURE]):
+            return math.nan
+        for a in range(count if n > 1 or outputs[SLOPE, 0] else 0):
+            _descend(table[slots[a]], n, entries[a], weight, outputs)
     return loss_sum
 
 
 @helper
-def _predict(
-    row: Row,
-    table: Table,
-    stats: Array,
-    rule: OnlineRule,
-    journal: Array,
-    journal_limits: tuple[int, float],
-) -> bool:
-    """Bring the row's columns up to date and find its margins. Return whether any has jumped."""
-    (fields, drive, _), margins, has_jumped = table, row.margins, False
-    weight = usual_weight(row, stats)
-    for k in range(len(margins)):
-        margins[k] = 0.0
-    for a in range(len(row.slots)):
-        j, value = row.slots[a], row.values[a]
-        if (j < journal_limits[0]) & (fields[j, LAST_ROW] <= journal_limits[1]):
-            note_in_journal(table, j, journal)
-        prox = catch_up(table, j, stats, rule)
-        for k in range(len(margins)):
-            margins[k] += value * weight_of(drive[j, k], prox)
-        has_jumped |= is_jump(fields, j, weight * value * value)
-    return has_jumped
+def _note_in_journal(table: Array, j: int, journal: Array) -> None:
+    """Append a row of the table and its number. ``journal[0, 0]`` counts the rows after it.
+
+    The kernel notes each slot below ``journalled[0]`` that was last visited by ``journalled[1]``.
+    """
+    journal[0, 0] += 1
+    position = np.uint64(journal[0, 0])
+    journal[position, 0] = j
+    for field in range(table.shape[1]):
+        journal[position, 1 + field] = table[j, field]
 
 
 @helper
-def _observe(row: Row, stats: Array, loss: CompiledLoss, rule: OnlineRule) -> float:
-    """Note the mean terms of the outputs in the statistics, and return the row's loss."""
-    n, margins = len(row.margins), row.slopes  # The slopes are free until the step.
+def _add_to_margins(
+    table: Array, j: int, n: int, entry: Array, outputs: Array, stats: Array, decay: float
+) -> None:
+    entry[THRESHOLD], entry[FACTOR] = threshold, factor = catch_up(table, j, n, stats, decay)
+    value, shrunk = entry[VALUE], stats[RIDGE] * table[j, SCALE] * factor
     for k in range(n):
-        margins[k] = row.margins[k]
-    if rule.softmax:
-        to_log_odds(margins)
-    row_loss = values = squared_slopes = curvatures = 0.0
+        part = value * weight_of(table[j, LINEAR + k], threshold, factor)
+        outputs[MARGIN, k] += part
+        outputs[SHRINKAGE, k] += part * shrunk
+
+
+@helper
+def _observe(outputs: Array, n: int, stats: Array, loss: CompiledLoss, rule: OnlineRule) -> float:
+    """Note the mean terms of the outputs in the statistics, and return the row's loss.
+
+    The row is not yet learnt, so its loss is a held-out one. The logarithm of the automatic
+    strength takes an Adagrad step on that (compare Baydin and others, 2018).
+    """
+    row_loss = values = squared_slopes = curvatures = gradient = 0.0
     for k in range(n):
-        value, slope, curvature = scoring_terms(loss, rule, row.targets[k], margins[k])
-        row_loss += loss_share(rule, row.targets[k], value)
+        value, slope, curvature = scoring_terms(loss, rule, outputs[TARGET, k], outputs[MARGIN, k])
+        row_loss += loss_share(rule, outputs[TARGET, k], value)
         values, squared_slopes = values + value, squared_slopes + slope * slope
-        curvatures += curvature
+        curvatures, gradient = curvatures + curvature, gradient - slope * outputs[SHRINKAGE, k]
     observe_loss(stats, rule, values / n, squared_slopes / n, curvatures / n)
+    if gradient:
+        gradient = max(-1.0, min(gradient / (n * stats[LOSS]), 1.0))
+        stats[STRENGTH_SQUARES] = rule.decay * stats[STRENGTH_SQUARES] + gradient * gradient
+        step = _STRENGTH_RATE * gradient / math.sqrt(stats[STRENGTH_SQUARES])
+        stats[STRENGTH] = max(_WEAKEST, min(stats[STRENGTH] * (1 - step), _STRONGEST))
     return row_loss
 
 
-@helper
-def _raise_pulls(row: Row, table: Table, stats: Array, rule: OnlineRule) -> tuple[float, float]:
-    """Count the row's values, keeping the weights.
+# The strength is a ratio of noise to signal. The rate is the largest share that a row changes.
+FIRST_STRENGTH, _WEAKEST, _STRONGEST, _STRENGTH_RATE = 0.3, 1e-4, 30.0, 0.3
 
-    Return how far a unit slope moves its margins, and the mean square of that for all rows.
+
+@helper
+def set_automatic_penalty(stats: Array, mix: tuple[float, float]) -> None:
+    """The lasso is a gradient's standard error, and the ridge some rows at a column's scale."""
+    stats[LASSO] = mix[0] * math.sqrt(stats[SQUARED_SLOPE] * stats[WEIGHT] / stats[MEMORY])
+    stats[RIDGE] = mix[1] * stats[STRENGTH] * stats[ENTRIES] * stats[CURVATURE]
+
+
+@helper
+def _count_value(
+    table: Array, j: int, n: int, entry: Array, weight: float, stats: Array
+) -> tuple[float, float]:
+    """Add a value to its column's sums, keeping the weights.
+
+    Return how far a unit slope moves the row's margin through it, and the same for all rows.
     """
-    (fields, drive, lag), spread = table, 0.0
-    width, curvature, entries, total = 0.0, stats[CURVATURE], stats[ENTRIES], stats[WEIGHT]
-    for a in range(len(row.slots)):
-        j, square = row.slots[a], row.weight * row.values[a] ** 2
-        old, squares, count = fields[j, PULL], fields[j, SQUARES] + square, fields[j, COUNT] + 1
-        # As a column grows, weights that suited its old scale must leave the average.
-        kept = min(1.0, fields[j, SQUARES] * count / (squares * max(count - 1, 1.0) + 1e-300))
-        fields[j, SQUARES], fields[j, COUNT] = squares, count
-        # Newton's pull, weakened so that steps fall as 1 / sqrt(t), which suits an average.
-        pull = curvature * squares * math.sqrt(entries / max(count, entries))
-        if pull < 1e-300:
-            continue
-        before, after = prox_of(old, j, total, rule), prox_of(pull, j, total, rule)
-        fields[j, PULL], anchor = pull, scaled(before, pull - old)
-        for k in range(drive.shape[1]):
-            anchored = drive[j, k] + weight_of(drive[j, k], anchor)
-            drive[j, k] = anchored if old else drive_for(drive[j, k], after)
-            lag[j, k] *= kept
-        reach = fence(square * after[1])
-        width += reach + 0.0 * pull  # An overflow must show.
-        spread += reach * fence(squares * after[1])
-    return width, spread * fence(row.weight / total)
+    column, square = table[j], weight * entry[VALUE] ** 2
+    old, squares, count = column[QUADRATIC], column[SQUARES] + square, column[COUNT] + 1
+    # As a column grows, weights that suited its old scale must leave the average.
+    kept = min(1.0, column[SQUARES] * count / (squares * max(count - 1, 1.0) + 1e-300))
+    column[SQUARES], column[COUNT] = squares, count
+    # Newton's quadratic, weakened so that steps fall as 1 / sqrt(t), which suits an average.
+    quadratic = stats[CURVATURE] * squares * math.sqrt(stats[ENTRIES] / max(count, stats[ENTRIES]))
+    if quadratic < 1e-300:
+        return 0.0, 0.0
+    scale = (j != INTERCEPT) * squares / max(count, 1.0)
+    growth = fence(entry[FACTOR] * (quadratic - old + stats[RIDGE] * (scale - column[SCALE])))
+    column[QUADRATIC], column[SCALE] = quadratic, scale
+    threshold, factor = prox_of(table, j, 1.0, stats[WEIGHT], stats)
+    for k in range(LINEAR, LINEAR + n):
+        grown = column[k] + weight_of(column[k], entry[THRESHOLD], growth)
+        column[k] = grown if old else linear_for(column[k], threshold, factor)
+        column[n + k] *= kept
+    for k in range(LINEAR, LINEAR + n * ((old != 0) & (threshold != entry[THRESHOLD]))):
+        before = weight_of(column[k], entry[THRESHOLD], factor)  # An automatic lasso has grown.
+        column[n + k] -= weight_of(column[k], threshold, factor) - before
+    entry[THRESHOLD], entry[FACTOR], reach = threshold, factor, fence(square * factor)
+    return reach + 0.0 * quadratic, reach * fence(squares * factor)  # An overflow must show.
 
 
 @helper
-def _find_slopes(
-    row: Row,
-    table: Table,
-    stats: Array,
-    loss: CompiledLoss,
-    rule: OnlineRule,
-    width: float,
-    spread: float,
-) -> bool:
-    """Find each output's slope at the end of its step. Return whether all is finite.
+def _linear_piece(
+    table: Array, row: tuple, k: int, loss: CompiledLoss, y: float, margin: float, rounds: int
+) -> tuple[float, float]:
+    """Return the start and the width for which an output's step ends on start - width * slope.
 
     Under L1 a weight at zero does not move at first, so the margin is a piecewise linear
     function of the slope. Newton's method on that function finds the piece.
     """
-    if rule.softmax:
-        to_log_odds(row.margins)
-    curvatures, check = 0.0, width
-    for k, target in enumerate(row.targets):
-        slope, move, reach = 0.0, 0.0, width
-        for attempt in range(_MAX_L1_ROUNDS if rule.l1 else 1):
-            if rule.l1:
-                last = reach
-                move, reach = _response(row, table, stats, rule, k, slope)
-                if attempt and reach == last:
-                    break
-            start = row.margins[k] + move + reach * slope
-            slope = smoothed_terms(loss, target, start, reach)[1]
-        slope *= trusted_share(rule, slope, spread)
-        row.slopes[k], check = slope, check + start + slope
-        if not rule.kinked:
-            curvatures += scoring_terms(loss, rule, target, start - reach * slope)[2]
-    observe_curvature(stats, rule, curvatures / len(row.targets))
-    return math.isfinite(check + stats[CURVATURE])
+    (slots, entries, weight), slope, start, last = row, 0.0, margin, math.nan
+    for _ in range(rounds):
+        move = width = 0.0
+        for a, j in enumerate(slots):
+            value, threshold, factor = entries[a, VALUE], entries[a, THRESHOLD], entries[a, FACTOR]
+            if table[j, QUADRATIC] > 0:
+                before = table[j, LINEAR + k]
+                after = before - weight * slope * value
+                change = weight_of(after, threshold, factor) - weight_of(before, threshold, factor)
+                move += value * change
+                width += weight * value * value * factor * (abs(after) >= threshold)
+        if width == last:
+            break
+        start, last = margin + move + width * slope, width
+        slope = smoothed_terms(loss, y, start, width)[1]
+    return start, last
 
 
 @helper
-def _response(
-    row: Row, table: Table, stats: Array, rule: OnlineRule, k: int, slope: float
-) -> tuple[float, float]:
-    """Return how far a step with this slope moves a margin, and minus the derivative of that."""
-    fields, drive, _ = table
-    move = width = 0.0
-    for a in range(len(row.slots)):
-        j, value = row.slots[a], row.values[a]
-        if fields[j, PULL] > 0:
-            prox = prox_of(fields[j, PULL], j, stats[WEIGHT], rule)
-            stepped = drive[j, k] - row.weight * slope * value
-            move += value * (weight_of(stepped, prox) - weight_of(drive[j, k], prox))
-            width += row.weight * value * value * prox[1] * (abs(stepped) >= prox[0])
-    return move, width
-
-
-@helper
-def _descend(row: Row, table: Table, stats: Array, rule: OnlineRule) -> None:
-    fields, drive, lag = table
-    if len(row.slopes) == 1 and row.slopes[0] == 0:
-        return
-    for a in range(len(row.slots)):
-        j, value = row.slots[a], row.weight * row.values[a]
-        if fields[j, PULL] > 0:
-            prox = prox_of(fields[j, PULL], j, stats[WEIGHT], rule)
-            for k in range(len(row.slopes)):
-                before, after = drive[j, k], drive[j, k] - value * row.slopes[k]
-                drive[j, k] = after
-                lag[j, k] -= weight_of(after, prox) - weight_of(before, prox)
+def _descend(column: Array, n: int, entry: Array, weight: float, outputs: Array) -> None:
+    value, threshold, factor = weight * entry[VALUE], entry[THRESHOLD], entry[FACTOR]
+    for k in range(n if column[QUADRATIC] > 0 else 0):
+        before = column[LINEAR + k]
+        column[LINEAR + k] = after = before - value * outputs[SLOPE, k]
+        change = weight_of(after, threshold, factor) - weight_of(before, threshold, factor)
+        column[LINEAR + n + k] -= change

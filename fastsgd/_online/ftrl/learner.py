@@ -7,7 +7,8 @@ the chunk's non-zeros. A journal of their old values lets a bad chunk be undone.
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 import scipy.sparse as sp
@@ -16,146 +17,178 @@ from fastsgd._design.blocks import Block
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.loss_calls import CompiledLoss
 from fastsgd._jit.matrices import Matrix, entries_per_row
-from fastsgd._online.ftrl.column_table import ColumnTable, aligned_zeros
-from fastsgd._online.ftrl.kernel import ENTRIES, online_ftrl
+from fastsgd._objective.penalty import Penalty
+from fastsgd._online.ftrl.column_table import ColumnTable
+from fastsgd._online.ftrl.kernel import (
+    FIRST_STRENGTH,
+    MAX_L1_ROUNDS,
+    online_ftrl,
+    set_automatic_penalty,
+)
+from fastsgd._online.ftrl.rows import FACTOR, SLOPE
 from fastsgd._online.ftrl.table import (
     COUNT,
+    ENTRIES,
     INTERCEPT,
+    L1,
+    L2,
+    LASSO,
     LAST_ROW,
     LAST_WEIGHT,
-    LEAST_FADE,
-    N_FIELDS,
-    PACKED_WIDTH,
-    PULL,
+    LINEAR,
+    N_FTRL_STATS,
+    QUADRATIC,
+    RIDGE,
+    SCALE,
     SQUARES,
-    Table,
+    STRENGTH,
+    STRENGTH_SQUARES,
     averaged_products,
-    unpacked,
+    catch_up_all,
 )
-from fastsgd._online.learner import (
-    Learner,
+from fastsgd._online.method import (
+    NO_OFFSETS,
+    ROUNDING,
+    Method,
     Overflow,
     State,
     brief_spans,
-    first_weighted_row,
     fitted_columns,
-    stats_after_fit,
 )
-from fastsgd._online.terms import CURVATURE, MEMORY, ROWS, WEIGHT, OnlineRule
+from fastsgd._online.terms import CURVATURE, MEMORY, N_STATS, ROWS, WEIGHT, OnlineRule
 
 _BLOCK_ENTRIES = 1 << 18  # Coefficients are built this many at a time.
 _ENTRY_COST = 8  # of a non-zero and an output, in entries of a dot product
 
 
 @dataclass(eq=False)
-class Ftrl(Learner):
+class Ftrl(Method):
     """Outputs that share their units, as classes do. They also share the size of their steps."""
 
     name = "online_ftrl"
 
-    rule: OnlineRule
-    running_stats: Array
-    table: ColumnTable  # fields, drive and lag
+    n_features: int
+    shared_stats: Array
+    table: ColumnTable
     centres: Array  # of the first slots
     _before: tuple[int, Array] | None = field(default=None, init=False)  # size and journal
 
     @classmethod
-    def started(cls, rule: OnlineRule, block: Block, n_outputs: int, fit: State | None) -> Self:
-        stats = np.zeros(ENTRIES + 1)
+    def started(
+        cls, rule: OnlineRule, penalty: Penalty, block: Block, stats: Array, fit: State | None
+    ) -> Self:
+        shared = np.zeros(N_FTRL_STATS)
+        shared[:N_STATS], shared[STRENGTH] = stats.mean(axis=0), FIRST_STRENGTH
+        if not rule.auto_alpha:
+            shared[[L1, L2]] = penalty.l1, penalty.l2
         if fit is None:
-            first = sp.csr_array(block.X[[first_weighted_row(block)]])
+            first = sp.csr_array(block.X[[0]])
             columns = first.indices[(first.data != 0) & rule.fit_intercept]
-            fields, centres = np.zeros((1 + len(columns), N_FIELDS)), np.zeros(1 + len(columns))
+            fields, centres = np.zeros((1 + len(columns), LINEAR)), np.zeros(1 + len(columns))
         else:
-            stats[:] = *stats_after_fit(fit, rule).mean(axis=0), fit["row_entries"]
-            columns, fields, centres = _columns_after_fit(fit, rule, stats)
-        return cls(rule, stats, _new_table(block.X.shape[1], columns, fields, n_outputs), centres)
+            shared[[ENTRIES, STRENGTH_SQUARES]] = fit["row_entries"], fit["n_rows"]
+            columns, fields, centres = _columns_after_fit(fit, rule, shared)
+            if rule.auto_alpha:
+                set_automatic_penalty.py_func(shared, (penalty.l1, penalty.l2))  # type: ignore[attr-defined]
+        table = ColumnTable(columns, LINEAR + 2 * len(stats))
+        table.values[:, :LINEAR] = fields
+        return cls(rule, penalty, block.X.shape[1], shared, table, centres)
 
     @classmethod
-    def restored(cls, rule: OnlineRule, saved: State) -> Self:
+    def restored(cls, rule: OnlineRule, penalty: Penalty, saved: State) -> Self:
         # The arrays are copied, as they may be read-only or another estimator's.
-        n_outputs = saved["drive"].shape[1]
-        table = _new_table(saved["n_features"], saved["columns"], saved["fields"], n_outputs)
-        _, drive, lag = _parts(table)
-        drive[...], lag[...] = saved["drive"], saved["lag"]
-        return cls(rule, np.array(saved["stats"]), table, np.array(saved["centres"]))
+        table = ColumnTable(saved["columns"], saved["table"].shape[1])
+        table.values[...] = saved["table"]
+        stats, centres = np.array(saved["stats"]), np.array(saved["centres"])
+        return cls(rule, penalty, saved["n_features"], stats, table, centres)
 
     def saved(self) -> State:
+        """The order of the slots would give away the first rows, and their dates the last."""
+        centred = np.flatnonzero(~np.isnan(self.centres))
+        others = 1 + np.argsort(self.table.columns)
+        slots = np.append(centred, others[~np.isin(others, centred)])
+        table = self.table.values[slots]
+        catch_up_all(table, self.shared_stats, self.rule)
         return {
-            "n_features": self.table.n_features,
-            "stats": self.running_stats,
-            "columns": self.table.columns,
-            **dict(zip(("fields", "drive", "lag"), _parts(self.table), strict=True)),
-            "centres": self.centres,
+            "n_features": self.n_features,
+            "stats": self.shared_stats,
+            "columns": self.table.columns[slots[1:] - 1],
+            "table": table,
+            "centres": self.centres[centred],
         }
 
     @property
     def stats(self) -> Array:
-        return self.running_stats
+        return self.shared_stats[None]
+
+    @property
+    def width(self) -> int:
+        return self.n_features
 
     @property
     def n_outputs(self) -> int:
-        return self._several_outputs or 1
+        return (self.table.values.shape[1] - LINEAR) // 2
 
-    @property
-    def _several_outputs(self) -> int | None:
-        return None if len(self.table.arrays) == 1 else self.table.arrays[-1].shape[1]
-
-    def learn(self, block: Block, order: Array, loss: CompiledLoss) -> tuple[Self, float]:
-        X, n_outputs, size = block.X, self.n_outputs, self.table.size
-        stats, centres = self.running_stats.copy(), self.centres.copy()
+    def learn(
+        self, block: Block, order: Array, loss: CompiledLoss, offsets: Array = NO_OFFSETS
+    ) -> tuple[Self, float]:
+        X, n_outputs, table, size = block.X, self.n_outputs, self.table, self.table.size
+        stats, centres = self.shared_stats.copy(), self.centres.copy()
         most_touched = X.size + len(centres)
-        journal = np.empty((1 + min(most_touched, size), 1 + N_FIELDS + 2 * n_outputs))
+        journal = np.empty((1 + min(most_touched, size), 1 + table.values.shape[1]))
         journal[0, 0] = 0
         self._before = size, journal
-        rows = _renumbered(X, self.table.assign)
+        rows = _renumbered(X, partial(table.assign, n_features=X.shape[1]))
         if not np.isfinite(rows[0]).all():
             raise Overflow
-        longest = min(most_touched, self.table.size)
-        lists = np.empty(longest, np.uint32), np.empty(longest), np.zeros(len(centres))
-        state = stats, tuple(self.table.arrays), centres, journal, (size, float(stats[ROWS]))
-        scratch = (*lists, np.empty((3, n_outputs))), self._several_outputs
+        longest = min(most_touched, table.size)
+        entries, outputs = np.empty((longest, FACTOR + 1)), np.empty((SLOPE + 1, n_outputs))
+        settings = ROUNDING[X.dtype.itemsize], loss, self.rule, (self.penalty.l1, self.penalty.l2)
+        state = (stats, table.values, centres), journal, (size, float(stats[ROWS]))
+        scratch = np.empty(longest, np.uint32), entries, outputs, np.zeros(len(centres))
+        parts = n_outputs if n_outputs > 1 else None, MAX_L1_ROUNDS if self.penalty.l1 else None
         loss_sum = 0.0
         for span in brief_spans(order, _ENTRY_COST * entries_per_row(X) * n_outputs):
             loss_sum += online_ftrl(
-                rows, block.y, block.weights, span, loss, self.rule, *state, *scratch
+                rows, block.y, block.weights, offsets, span, *settings, *state, scratch, *parts
             )
             if math.isnan(loss_sum):
                 raise Overflow
         if math.isnan(centres[-1]):
             centres = centres[: np.flatnonzero(~np.isnan(centres))[-1] + 1]
-        return type(self)(self.rule, stats, self.table, centres), loss_sum
+        return type(self)(self.rule, self.penalty, X.shape[1], stats, table, centres), loss_sum
 
     def undo(self) -> None:
         if self._before is None:
             return
         size, journal = self._before
         entries = journal[1 : 1 + int(journal[0, 0])]
-        slots, *parts = np.split(entries, np.cumsum([1, N_FIELDS, self.n_outputs]), axis=1)
         self.table.truncate(size)
-        for array, part in zip(_parts(self.table), parts, strict=True):
-            array[slots[:, 0].astype(np.intp)] = part
+        self.table.values[entries[:, 0].astype(np.intp)] = entries[:, 1:]
         self._before = None
 
     def placed(self, coef: Matrix, intercept: Array) -> Self:
         table, given = self._emptied(share=1.0), coef.tocoo()
-        slots = table.assign(given.col)
-        fields, drive, _ = _parts(table)
-        drive[slots, given.row] = given.data
-        drive[INTERCEPT] = intercept + np.nan_to_num(self.centres) @ drive[: len(self.centres)]
-        fields[:, [LAST_WEIGHT, LAST_ROW]] = self.stats[[WEIGHT, ROWS]]
-        pull = fields[:, [PULL]]
-        penalised = np.where(pull > 0, self.stats[WEIGHT], 0.0)
-        penalised[INTERCEPT] = 0.0
-        drive *= np.where(pull > 0, pull + self.rule.l2 * penalised, 1.0)
-        if self.rule.l1:
-            drive += self.rule.l1 * penalised * np.sign(drive)
+        slots = table.assign(given.col, self.n_features)
+        values = table.filled
+        linear = values[:, LINEAR : LINEAR + self.n_outputs]
+        linear[slots, given.row] = given.data
+        linear[INTERCEPT] = intercept + np.nan_to_num(self.centres) @ linear[: len(self.centres)]
+        values[:, [LAST_WEIGHT, LAST_ROW]] = self.shared_stats[[WEIGHT, ROWS]]
+        lasso, ridge = self._penalties(values) * (values[:, QUADRATIC] > 0)
+        lasso[INTERCEPT] = ridge[INTERCEPT] = 0.0
+        linear *= np.where(values[:, QUADRATIC] > 0, values[:, QUADRATIC] + ridge, 1.0)[:, None]
+        if self.penalty.l1:
+            linear += lasso[:, None] * np.sign(linear)
         return replace(self, table=table)
 
-    def discounted(self, rule: OnlineRule, share: float) -> Self:
-        stats = self.running_stats.copy()
-        stats[[MEMORY, WEIGHT]] *= share
-        return replace(self, rule=rule, running_stats=stats, table=self._emptied(share))
+    def discounted(self, rule: OnlineRule, penalty: Penalty, share: float) -> Self:
+        stats = self.shared_stats.copy()
+        stats[[MEMORY, WEIGHT, STRENGTH_SQUARES]] *= share
+        if not rule.auto_alpha:
+            stats[[L1, L2]] = penalty.l1, penalty.l2
+        table = self._emptied(share)
+        return replace(self, rule=rule, penalty=penalty, shared_stats=stats, table=table)
 
     def products(self, X: Matrix) -> Array:
         return self._products(_renumbered(X, self.table.find))
@@ -166,7 +199,7 @@ class Ftrl(Learner):
         return self._products((values, slots, np.array([0, len(slots)])), INTERCEPT)[0]
 
     def coef(self) -> Array:
-        coef = np.zeros((self.n_outputs, self.table.n_features))
+        coef = np.zeros((self.n_outputs, self.n_features))
         for columns, weights in self._blocks():
             coef[:, columns] = weights.T
         return coef
@@ -175,18 +208,40 @@ class Ftrl(Learner):
         blocks = [sp.csr_matrix(weights.T) for _, weights in self._blocks()]
         compact = sp.hstack([sp.csr_matrix((self.n_outputs, 0)), *blocks], "csr")
         parts = compact.data, np.sort(self.table.columns)[compact.indices], compact.indptr
-        return sp.csr_matrix(parts, (self.n_outputs, self.table.n_features))
+        return sp.csr_matrix(parts, (self.n_outputs, self.n_features))
 
-    def penalty(self) -> float:
-        return sum(self._penalty_of(weights) for _, weights in self._blocks())
+    def chosen_penalty(self) -> Penalty:
+        strengths: list[Any] = [0.0, 0.0]
+        for kind, totals in enumerate(self._penalties(self.table.filled[1:])):
+            if totals.any():
+                strengths[kind] = np.zeros(self.n_features)
+                strengths[kind][self.table.columns] = totals / self.shared_stats[WEIGHT]
+        return Penalty(*strengths)
+
+    def penalty_value(self) -> float:
+        value = 0.0
+        for columns, weights in self._blocks():
+            totals = self._penalties(self.table.values[self.table.find(columns), :LINEAR])
+            value += Penalty(*totals / self.shared_stats[WEIGHT]).value(weights.T)
+        return value
+
+    def _penalties(self, fields: Array) -> Array:
+        """Return the lasso and the ridge of some rows of the table, summed over the rows of X."""
+        stats = self.shared_stats
+        squares = fields[:, SQUARES] * self.rule.decay ** (stats[ROWS] - fields[:, LAST_ROW])
+        lasso = stats[L1] * stats[WEIGHT] + stats[LASSO] * np.sqrt(squares)
+        return np.array([lasso, stats[L2] * stats[WEIGHT] + stats[RIDGE] * fields[:, SCALE]])
 
     def _emptied(self, share: float) -> ColumnTable:
-        """Return a table without weights, whose scales are up to date and count by a share."""
-        fields, now = _parts(self.table)[0].copy(), self.stats[ROWS]
-        fades = np.maximum(self.rule.decay ** (now - fields[:, [LAST_ROW]]), LEAST_FADE)
-        fields[:, [PULL, SQUARES, COUNT]] *= share * fades
-        fields[:, LAST_ROW] = now
-        return _new_table(self.table.n_features, self.table.columns, fields, self.n_outputs)
+        """Return a table without weights, whose sums are up to date and count by a share."""
+        fields = self.table.filled[:, :LINEAR].copy()
+        if self.rule.decay < 1:
+            catch_up_all(fields, self.shared_stats, self.rule)
+        fields[:, [QUADRATIC, SQUARES, COUNT]] *= share
+        table = ColumnTable(self.table.columns, self.table.values.shape[1])
+        table.values[:, :LINEAR] = fields
+        table.values[:, LAST_ROW] = self.shared_stats[ROWS]
+        return table
 
     def _blocks(self) -> Iterator[tuple[Array, Array]]:
         """Yield the columns seen in rising order, some at a time, with a row of weights each."""
@@ -197,23 +252,9 @@ class Ftrl(Learner):
             yield columns, self._products(identity)
 
     def _products(self, rows: tuple[Array, Array, Array], first_slot: int = 1) -> Array:
-        result, table = np.zeros((len(rows[2]) - 1, self.n_outputs)), tuple(self.table.arrays)
-        averaged_products(
-            rows, first_slot, self.rule, self.stats, table, self._several_outputs, result
-        )
+        result = np.zeros((len(rows[2]) - 1, self.n_outputs))
+        averaged_products(rows, first_slot, self.rule, self.shared_stats, self.table.values, result)
         return result
-
-
-def _new_table(n_features: int, columns: Array, fields: Array, n_outputs: int) -> ColumnTable:
-    widths = (PACKED_WIDTH,) if n_outputs == 1 else (N_FIELDS, n_outputs, n_outputs)
-    table = ColumnTable(n_features, columns, [aligned_zeros(len(fields), w) for w in widths])
-    _parts(table)[0][...] = fields
-    return table
-
-
-def _parts(table: ColumnTable) -> Table:
-    arrays = table.filled()
-    return unpacked(arrays[0]) if len(arrays) == 1 else (arrays[0], arrays[1], arrays[2])
 
 
 def _renumbered(X: Matrix, slots_of: Callable[[Array], Array]) -> tuple[Array, Array, Array]:
@@ -226,16 +267,18 @@ def _renumbered(X: Matrix, slots_of: Callable[[Array], Array]) -> tuple[Array, A
 
 def _columns_after_fit(fit: State, rule: OnlineRule, stats: Array) -> tuple[Array, Array, Array]:
     """Return the columns that a fit saw, the centred ones first, with their fields and centres."""
-    mean, variance = fit["mean"].mean(axis=0), fit["variance"].mean(axis=0)
+    mean, variance, n_rows = fit["mean"].mean(axis=0), fit["variance"].mean(axis=0), fit["n_rows"]
     centres = np.where((mean**2 > variance) & rule.fit_intercept, mean, 0.0)
     order = np.argsort(centres == 0, kind="stable")
     mean, variance, centres = mean[order], variance[order], centres[order]
-    typical_count = fit["n_rows"] * min(fit["row_entries"] / max(len(mean), 1), 1.0)
-    fields = np.zeros((1 + len(mean), N_FIELDS))
-    fields[:, SQUARES] = fit["weight"] * np.append(
-        rule.fit_intercept, variance + (mean - centres) ** 2
-    )
-    fields[:, COUNT] = np.append(fit["n_rows"], np.where(centres, fit["n_rows"], typical_count))
-    fields[:, PULL] = stats[CURVATURE] * fields[:, SQUARES]
+    share = min(fit["row_entries"] / max(len(mean), 1), 1.0)
+    if rule.auto_alpha:  # Its ridge needs each column's own share. This is exact for a level.
+        share = np.fmax(share, mean**2 / (mean**2 + variance))
+    fields = np.zeros((1 + len(mean), LINEAR))
+    squares = variance + (mean - centres) ** 2
+    fields[:, SQUARES] = fit["weight"] * np.append(rule.fit_intercept, squares)
+    fields[:, COUNT] = n_rows * np.append(1.0, np.where(centres, 1.0, share))
+    fields[:, QUADRATIC] = stats[CURVATURE] * fields[:, SQUARES]
+    fields[1:, SCALE] = fields[1:, SQUARES] / np.maximum(fields[1:, COUNT], 1.0)
     fields[:, [LAST_WEIGHT, LAST_ROW]] = stats[[WEIGHT, ROWS]]
     return fitted_columns(fit)[order], fields, np.append(0.0, centres[centres != 0])

@@ -3,12 +3,13 @@
 An implicit step cannot overshoot (Toulis and Airoldi, 2017).
 For the squared loss this is recursive least squares. Keeping the factors of A
 (Gentleman, 1973) instead of its inverse makes it indifferent to column scales.
+Columns are measured from their running mean, weighted as in A, so the intercept stands apart.
 """
 
 import math
 
 from fastsgd._jit.compilation import Array, Kernel, Output, helper
-from fastsgd._jit.lanes import WIDTH, lane_sum, load, splat, store
+from fastsgd._jit.lanes import WIDTH, fence, lane_sum, load, splat, store
 from fastsgd._jit.loss_calls import CompiledLoss, smoothed_terms
 from fastsgd._jit.rows import Rows, add_row
 from fastsgd._online.terms import (
@@ -21,23 +22,29 @@ from fastsgd._online.terms import (
     OnlineRule,
     count_row,
     level_shift,
+    loss_in_force,
     loss_share,
     observe_curvature,
     observe_loss,
+    observe_residual,
     scoring_terms,
     target_of,
     to_log_odds,
     trusted_share,
 )
 
-# An output's state is a matrix with these rows, padded to whole lanes. Columns are measured from
-# ORIGIN, and the intercept is the last. EXTENT is the size of a column that its prior was made
-# for. PIVOTS is D, and U, without its unit diagonal, starts at FACTOR. ROW and WORK are scratch.
-STATS, MODEL, ORIGIN, EXTENT, PIVOTS, ROW, WORK, FACTOR = range(8)
-RIDGE_WEIGHT = N_STATS  # The weight of rows that the L2 penalty in A already answers for.
+# An output's state is a matrix with these rows, padded to whole lanes. EXTENT is the size of a
+# column that its prior was made for. The next four are sums over the rows: of a column's non-zeros,
+# its weighted squares, and an automatic penalty. PIVOTS is D, and U, without its unit diagonal,
+# starts at FACTOR. ROW and WORK are scratch.
+STATS, MODEL, MEAN, EXTENT, NON_ZEROS, SQUARES, RIDGE, LASSO, PIVOTS, ROW, WORK, FACTOR = range(12)
+# Beside the running statistics: the margin at the mean, and its curvature; the least value of
+# twice the quadratic; the weight of rows that a stated L2 penalty in A already answers for; the
+# mean curvature of a smoothed kink; and the row at which an automatic penalty is next chosen.
+LEVEL, LEVEL_PIVOT, MINIMUM, RIDGE_WEIGHT, KINK, NEXT_CHOICE = range(N_STATS, N_STATS + 6)
 
 # A column's prior, in rows at its largest value so far. The squared loss needs next to none.
-PRIOR_ROWS, _SQUARED_PRIOR_ROWS = 0.25, 1e-9
+PRIOR_ROWS, _SQUARED_PRIOR_ROWS = 0.25, 1e-11
 # Adding the L2 penalty to A costs as much as d / 4 rows, so it is added ahead: for a share of the
 # rows so far, and for at least this many rows per entry of A, which at 300 columns is that cost.
 _RIDGE_SLACK, _RIDGE_ROWS_PER_ENTRY = 0.025, 1e-3
@@ -52,9 +59,12 @@ def online_newton(
     X: Rows,
     y: Array,
     weights: Array,
+    offsets: Array,
     order: Array,
+    rounding: float,
     loss: CompiledLoss,
     rule: OnlineRule,
+    l2: float,
     states: Output,
     models: Output,
 ) -> float:
@@ -70,17 +80,19 @@ def online_newton(
         for row in order:
             weight = weights[row] if len(weights) else 1.0
             for k in range(first, first + together):
-                margins[k] = _read_row(states[k], d, X, row, weight, rule)
+                margins[k] = _read_row(states[k], d, X, row, rounding)
+                margins[k] += offsets[row, k] if len(offsets) else 0.0
                 if not math.isfinite(margins[k]):
                     return math.nan
-            if weight == 0:
-                continue
             if rule.softmax:
                 to_log_odds(margins)
             for k in range(first, first + together):
-                target = target_of(y, row, k, n_outputs)
-                value = _learn_row(states[k], d, target, margins[k], weight, loss, rule)
+                state, target = states[k], target_of(y, row, k, n_outputs)
+                value = _learn_row(state, d, target, margins[k], weight, loss, rule)
                 loss_sum += weight * loss_share(rule, target, value)
+                is_due = state[STATS, WEIGHT] > (1 + _RIDGE_SLACK) * state[STATS, RIDGE_WEIGHT]
+                if l2 and is_due and state[STATS, CURVATURE]:
+                    _add_ridge(state, d, l2)
     for k in range(n_outputs):
         if not _write_model(states[k], d, models[k]):
             return math.nan
@@ -88,22 +100,19 @@ def online_newton(
 
 
 @helper
-def _read_row(state: Array, d: int, X: Rows, row: int, weight: float, rule: OnlineRule) -> float:
-    """Put the row in ROW, measured from the origin, and return its margin."""
-    model, origin, x = state[MODEL], state[ORIGIN], state[ROW]
+def _read_row(state: Array, d: int, X: Rows, row: int, rounding: float) -> float:
+    """Put the row in ROW, measured from the mean, and return its margin."""
+    model, mean, non_zeros, x = state[MODEL], state[MEAN], state[NON_ZEROS], state[ROW]
     _clear(x)
     add_row(X, row, 1.0, x, None, row)
-    if state[STATS, ROWS] == 0 and weight > 0 and rule.fit_intercept:
-        for j in range(d):
-            origin[j] = x[j]  # Measuring from the first row removes offsets.
-            model[d] += x[j] * model[j]
-    margin, squares = model[d], 0.0
+    margin, squares = state[STATS, LEVEL], 0.0
     for j in range(d):
-        x[j] -= origin[j]
+        non_zeros[j] += x[j] != 0
+        deviation = x[j] - mean[j]
+        x[j] = 0.0 if abs(deviation) <= rounding * abs(mean[j]) else deviation
         margin += x[j] * model[j]
         squares += x[j] * x[j]
-    x[d] = rule.fit_intercept
-    return margin if math.isfinite(squares) or weight == 0 else math.nan
+    return margin if math.isfinite(squares) else math.nan
 
 
 @helper
@@ -118,58 +127,112 @@ def _learn_row(
 ) -> float:
     """Take the step for the row in ROW, and return its loss from before."""
     stats = state[STATS]
+    if stats[ROWS] == 0 and rule.fit_intercept:
+        _move_mean(state, d, 1.0)
+        _clear(state[ROW])
     # Other losses are expanded around models that were still poor, so early rows must fade.
     weight *= 1.0 if rule.quadratic else math.sqrt(stats[ROWS] + 1)
     count_row(stats, rule, weight)
     if rule.decay < 1:
         _forget(state, d, rule.decay)
+    for j in range(d):
+        state[SQUARES, j] += weight * state[ROW, j] ** 2
     shift = level_shift(rule, y, margin, stats[ROWS])
-    state[MODEL, d], margin = state[MODEL, d] + shift, margin + shift
+    stats[LEVEL], margin = stats[LEVEL] + shift, margin + shift
+    observe_residual(stats, rule, y, margin)
+    loss = loss_in_force(loss, stats, rule)
     value, slope, curvature = scoring_terms(loss, rule, y, margin)
     observe_loss(stats, rule, value, slope * slope, curvature)
-    if stats[CURVATURE] == 0:
-        return value
-    _widen_prior(state, d, _SQUARED_PRIOR_ROWS if rule.quadratic else PRIOR_ROWS)
+    if stats[CURVATURE] != 0:
+        _widen_prior(state, d, _SQUARED_PRIOR_ROWS if rule.quadratic else PRIOR_ROWS)
+        curvature = _step(state, d, y, margin, slope, weight, loss, rule)
+    _add_row(state, d, weight * curvature * (stats[CURVATURE] != 0), rule)
+    return value
 
-    share = 1.0
+
+@helper
+def _step(
+    state: Array,
+    d: int,
+    y: float,
+    margin: float,
+    slope: float,
+    weight: float,
+    loss: CompiledLoss,
+    rule: OnlineRule,
+) -> float:
+    """Move the model, and return the curvature with which the row counts."""
+    stats, share = state[STATS], 1.0
     if slope != 0:
         _copy(state[ROW], state[WORK])
-        width = weight * _solve(state, d) * (_SOFTMAX_WIDTH if rule.softmax else 1.0)
-        slope = smoothed_terms(loss, y, margin, width)[1]  # It is the slope after the step.
-        share = trusted_share(rule, slope, weight * width / (stats[WEIGHT] * stats[CURVATURE]))
-        _move(state, d, share * weight * slope)
-        margin -= width * slope
+        of_level = 1 / stats[LEVEL_PIVOT] if rule.fit_intercept else 0.0
+        width = weight * (_solve(state, d) + of_level) * (_SOFTMAX_WIDTH if rule.softmax else 1.0)
+        after = smoothed_terms(loss, y, margin, width)[1]  # It is the slope after the step.
+        share = trusted_share(rule, after, weight * width / (stats[WEIGHT] * stats[CURVATURE]))
+        _move(state, d, share * weight * after)
+        stats[LEVEL] -= share * weight * after * of_level
+        stats[MINIMUM] += weight * slope * after if rule.quadratic else 0.0
+        margin -= width * after
     if rule.kinked:
         curvature = smoothed_terms(loss, y, margin, 0.5 / stats[CURVATURE])[2]
+        stats[KINK] += (curvature - stats[KINK]) * min(4 / (stats[MEMORY] + 3), 1.0)
+        if rule.auto_alpha:  # Few rows lie near a kink, too few to judge a penalty by.
+            curvature = (curvature + stats[KINK]) / 2
     else:  # A row counts as far as it was followed.
         curvature = share * share * scoring_terms(loss, rule, y, margin)[2]
     observe_curvature(stats, rule, curvature)
-    curvature *= _SOFTMAX_CURVATURE if rule.softmax else 1.0
-    _add_outer_product(state, d, state[ROW], 0, weight * curvature)
-    if rule.l2 and stats[WEIGHT] > (1 + _RIDGE_SLACK) * stats[RIDGE_WEIGHT]:
-        _add_ridge(state, d, rule.l2)
-    return value
+    return curvature * (_SOFTMAX_CURVATURE if rule.softmax else 1.0)
+
+
+@helper
+def _add_row(state: Array, d: int, weight: float, rule: OnlineRule) -> None:
+    """Add the row in ROW to the mean and to A (West, 1979)."""
+    stats = state[STATS]
+    if rule.fit_intercept and weight > 0:
+        earlier, total = stats[LEVEL_PIVOT], stats[LEVEL_PIVOT] + weight
+        _move_mean(state, d, weight / total)
+        stats[LEVEL_PIVOT], weight = total, weight * fence(earlier / total)
+    elif rule.fit_intercept and _is_zero(state[MODEL]):
+        _move_mean(state, d, 1 / stats[MEMORY])  # It would be the first row still.
+    _add_outer_product(state, d, state[ROW], 0, weight)
+
+
+@helper
+def _move_mean(state: Array, d: int, share: float) -> None:
+    """Move the mean a share of the way to the row in ROW, keeping all margins."""
+    mean, model, x, change = state[MEAN], state[MODEL], state[ROW], 0.0
+    for j in range(d):
+        mean[j] += share * x[j]
+        change += x[j] * model[j]
+    state[STATS, LEVEL] += share * change
 
 
 @helper
 def _write_model(state: Array, d: int, model: Array) -> bool:
     """Return whether all is finite."""
-    check, model[d] = 0.0, state[MODEL, d]
+    check, intercept = 0.0, state[STATS, LEVEL]
     for j in range(d):
         model[j] = state[MODEL, j]
-        model[d] -= state[ORIGIN, j] * model[j]
+        intercept -= state[MEAN, j] * state[MODEL, j]
         check += state[PIVOTS, j]
-    return math.isfinite(check + model[d])
+    model[d] = intercept
+    _clear(state[ROW])  # Either would give the last row away in a pickle.
+    _clear(state[WORK])
+    return math.isfinite(check + intercept)
 
 
 @helper
 def _forget(state: Array, d: int, decay: float) -> None:
     """Let A fade. The extents shrink with the priors, which are thus renewed in time."""
-    state[STATS, RIDGE_WEIGHT] *= decay
+    for position in range(LEVEL_PIVOT, RIDGE_WEIGHT + 1):
+        state[STATS, position] *= decay
     shrinkage = math.sqrt(decay)
-    for j in range(d + 1):
+    for j in range(d):
         state[PIVOTS, j] = max(decay * state[PIVOTS, j], _TINY)
         state[EXTENT, j] *= shrinkage
+    for row in range(NON_ZEROS, LASSO + 1):
+        for j in range(d):
+            state[row, j] *= decay
 
 
 @helper
@@ -180,15 +243,18 @@ def _widen_prior(state: Array, d: int, prior_rows: float) -> None:
     never costs more than the loss of a typical row.
     """
     stats = state[STATS]
-    row_weight = stats[WEIGHT] / stats[MEMORY]
-    for j in range(d + 1):
-        size = abs(state[ROW, j])
-        if size > 2 * state[EXTENT, j]:
+    row_weight, creep = stats[WEIGHT] / stats[MEMORY], 1 / stats[ROWS]
+    stats[LEVEL_PIVOT] = max(stats[LEVEL_PIVOT], row_weight * prior_rows * stats[CURVATURE], _TINY)
+    for j in range(d):
+        size, extent = abs(state[ROW, j]), state[EXTENT, j]
+        if size > 2 * extent:
             state[EXTENT, j] = size
             strength = prior_rows * stats[CURVATURE] * size * size
-            if j < d and strength * state[MODEL, j] ** 2 > 2 * stats[LOSS] > 0:
+            if strength * state[MODEL, j] ** 2 > 2 * stats[LOSS] > 0:
                 strength = 2 * stats[LOSS] / state[MODEL, j] ** 2
             _add_to_diagonal(state, d, j, max(row_weight * strength, _TINY))
+        else:  # The extents must not stay a copy of an early row.
+            state[EXTENT, j] = extent + creep * max(size - extent, 0.0)
 
 
 @helper
@@ -202,7 +268,6 @@ def _add_ridge(state: Array, d: int, l2: float) -> None:
     for j in range(d):
         _add_to_diagonal(state, d, j, ridge)
     _copy(state[MODEL], state[WORK])
-    state[WORK, d] = 0.0
     _solve(state, d)
     _move(state, d, ridge)
 
@@ -211,7 +276,7 @@ def _add_ridge(state: Array, d: int, l2: float) -> None:
 def _solve(state: Array, d: int) -> float:
     """Replace the x in WORK by A^-1 x, and return x' A^-1 x."""
     work, leverage = state[WORK], 0.0
-    for i in range(d + 1):
+    for i in range(d):
         part, factors = work[i], state[FACTOR + i]
         if part != 0:
             for k in _lanes_after(i, d):
@@ -229,7 +294,7 @@ def _solve(state: Array, d: int) -> float:
 @helper
 def _add_outer_product(state: Array, d: int, x: Array, first: int, weight: float) -> None:
     """A <- A + weight * x x', by Givens rotations that use up x. It is zero before ``first``."""
-    for i in range(first, d + 1):
+    for i in range(first, d):
         if weight == 0:
             return
         part, pivot, factors = x[i], state[PIVOTS, i], state[FACTOR + i]
@@ -253,14 +318,22 @@ def _add_to_diagonal(state: Array, d: int, j: int, amount: float) -> None:
 
 @helper
 def _lanes_after(i: int, d: int) -> range:
-    """The lanes that hold columns i + 1 to d. U is zero in the rest of them."""
-    return range((i + 1) & -WIDTH, d + 1, WIDTH)
+    """The lanes that hold the columns after i. U is zero in the rest of them."""
+    return range((i + 1) & -WIDTH, d, WIDTH)
 
 
 @helper
 def _move(state: Array, d: int, slope: float) -> None:
-    for j in range(d + 1):
+    for j in range(d):
         state[MODEL, j] -= slope * state[WORK, j]
+
+
+@helper
+def _is_zero(vector: Array) -> bool:
+    total = 0.0
+    for value in vector:
+        total += abs(value)
+    return total == 0
 
 
 @helper

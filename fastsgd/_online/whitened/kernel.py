@@ -8,9 +8,11 @@ from fastsgd._online.terms import (
     TRUST_RADIUS,
     OnlineRule,
     count_row,
+    loss_in_force,
     loss_share,
     observe_curvature,
     observe_loss,
+    observe_residual,
     scoring_terms,
     target_of,
     to_log_odds,
@@ -41,8 +43,10 @@ def batch_terms(
         losses[row] = 0.0
         for k in range(n_outputs):
             target, margin = target_of(y, row, k, n_outputs), margins[row, k]
-            value, slope, curvature = scoring_terms(loss, rule, target, margin)
             count_row(stats[k], rule, weight)
+            observe_residual(stats[k], rule, target, margin)
+            own_loss = loss_in_force(loss, stats[k], rule)
+            value, slope, curvature = scoring_terms(own_loss, rule, target, margin)
             observe_loss(stats[k], rule, value, slope * slope, curvature)
             observe_curvature(stats[k], rule, curvature)
             slopes[row, k] = weight * slope
@@ -55,6 +59,7 @@ def search_lines(
     weights: Array,
     loss: CompiledLoss,
     rule: OnlineRule,
+    stats: Array,
     margins: Array,
     moves: Array,
     linear: Array,
@@ -66,7 +71,7 @@ def search_lines(
     sum(weights * loss(y, margins + t * moves)) + linear * t + quadratic * t^2 / 2.
     """
     for k in range(len(lengths)):
-        length, beyond = 1.0, math.nan
+        length, beyond, own_loss = 1.0, math.nan, loss_in_force(loss, stats[k], rule)
         if rule.log_link:
             length = min(length, TRUST_RADIUS / _root_mean_square(moves[:, k]))
         for _ in range(_MAX_HALVINGS):
@@ -74,7 +79,7 @@ def search_lines(
             for row, weight in enumerate(weights):
                 target = target_of(y, row, k, len(lengths))
                 margin = margins[row, k] + length * moves[row, k]
-                slope += weight * moves[row, k] * loss_terms(loss, target, margin)[1]
+                slope += weight * moves[row, k] * loss_terms(own_loss, target, margin)[1]
             if slope <= 0:
                 break
             length, beyond = length / 2, slope

@@ -8,28 +8,30 @@ that grows as log(t). Steps fall as 1 / sqrt(t), and the model is the average of
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fastsgd._design.blocks import Block
+from fastsgd._jit.blas import one_blas_thread
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.loss_calls import CompiledLoss
 from fastsgd._jit.matrices import Matrix
-from fastsgd._online.learner import (
+from fastsgd._objective.penalty import Penalty
+from fastsgd._online.method import (
     LARGEST_VALUE,
-    Learner,
+    NO_OFFSETS,
+    ROUNDING,
+    Method,
     Overflow,
     State,
     fitted_columns,
     horizon,
-    stats_after_fit,
 )
 from fastsgd._online.terms import (
     CURVATURE,
     JUMP,
     MEMORY,
-    N_STATS,
     ROWS,
     SQUARED_SLOPE,
     WEIGHT,
@@ -50,16 +52,21 @@ class Batch(NamedTuple):
     X: Array
     y: Array
     weights: Array
+    offsets: Array
 
     @classmethod
-    def of(cls, block: Block, rows: Array) -> Self:
+    def of(cls, block: Block, rows: Array, offsets: Array) -> Self:
         X = block.X[rows]
         X = np.asarray(X if isinstance(X, np.ndarray) else X.toarray(), np.float64)
         weights = block.weights[rows] if len(block.weights) else np.ones(len(rows))
-        return cls(X, block.y[rows], weights)
+        offsets = offsets[rows] if len(offsets) else np.zeros((len(rows), 1))
+        return cls(X, block.y[rows], weights, offsets)
 
     def followed_by(self, other: "Batch") -> "Batch":
         return Batch(*map(np.concatenate, zip(self, other, strict=True))) if len(self.y) else other
+
+
+_NO_ROWS = Batch(np.empty((0, 0)), np.empty((0, 0)), np.empty(0), NO_OFFSETS)
 
 
 class _Terms(NamedTuple):
@@ -79,108 +86,136 @@ class _Direction(NamedTuple):
 
 
 @dataclass(eq=False)
-class WhitenedSGD(Learner):
-    """Rows wait until they fill a batch. A model read meanwhile has taken a step on them."""
+class WhitenedSGD(Method):
+    """Rows wait until they fill a batch. A model that is read or saved takes a step on them."""
 
     name = "online_whitened"
 
-    rule: OnlineRule
-    all_stats: Array
+    learnt_stats: Array  # without the waiting rows
     iterate: Array
     average: Array
     whitening: Whitening
     sampled_at: float  # the number of rows when the sample last grew
-    waiting: Batch
-    loss: CompiledLoss | None = None  # for the step on waiting rows
+    waiting: Batch = _NO_ROWS
+    loss: Any = None  # compiled, for the step on waiting rows
+    rounding: float = 0.0  # of their type
 
     @classmethod
-    def started(cls, rule: OnlineRule, block: Block, n_outputs: int, fit: State | None) -> Self:
-        d, stats = block.X.shape[1], np.zeros((n_outputs, N_STATS))
-        (mean, variance), models = np.zeros((2, d)), np.zeros((n_outputs, d + 1))
+    def started(
+        cls, rule: OnlineRule, penalty: Penalty, block: Block, stats: Array, fit: State | None
+    ) -> Self:
+        d = block.X.shape[1]
+        (mean, variance), models = np.zeros((2, d)), np.zeros((len(stats), d + 1))
         if fit is not None:
-            stats, columns = stats_after_fit(fit, rule), fitted_columns(fit)
-            mean[columns] = fit["mean"].mean(axis=0) * rule.fit_intercept
-            variance[columns] = fit["variance"].mean(axis=0)
-        nothing = Batch.of(block, np.arange(0))
-        return cls(rule, stats, models, models, Whitening(mean, variance), 0.0, nothing)
+            mean[fitted_columns(fit)] = fit["mean"].mean(axis=0) * rule.fit_intercept
+            variance[fitted_columns(fit)] = fit["variance"].mean(axis=0)
+        return cls(rule, penalty, stats, models, models, Whitening(mean, variance), 0.0)
 
     @classmethod
-    def restored(cls, rule: OnlineRule, saved: State) -> Self:
+    def restored(cls, rule: OnlineRule, penalty: Penalty, saved: State) -> Self:
         sample = saved["mean"], saved["covariance"], saved["n_sampled"], saved["ridge"]
         models = saved["stats"], saved["iterate"], saved["average"]
-        waiting = Batch(saved["X"], saved["y"], saved["weights"])
-        learner = cls(rule, *models, Whitening(*sample), saved["sampled_at"], waiting)
-        learner.model = saved["model"]
-        return learner
+        return cls(rule, penalty, *models, Whitening(*sample, saved["prior"]), saved["sampled_at"])
 
+    @np.errstate(all="ignore")
     def saved(self) -> State:
+        method, whitening = self._without_waiting, self.whitening
+        if len(self.waiting.y):  # If a model is saved after each small chunk, it samples no others.
+            with one_blas_thread():
+                whitening = self._with_sampled(self.waiting, method.learnt_stats).whitening
         return {
-            "stats": self.all_stats,
-            "iterate": self.iterate,
-            "average": self.average,
-            "model": self.model,
-            "mean": self.whitening.mean,
-            "covariance": self.whitening.covariance,
-            "n_sampled": self.whitening.n_rows,
-            "ridge": self.whitening.ridge,
+            "stats": method.learnt_stats,
+            "iterate": method.iterate,
+            "average": method.average,
+            "mean": whitening.mean,
+            "covariance": whitening.covariance,
+            "n_sampled": whitening.n_rows,
+            "ridge": whitening.ridge,
+            "prior": whitening.prior,
             "sampled_at": self.sampled_at,
-            "X": self.waiting.X,
-            "y": self.waiting.y,
-            "weights": self.waiting.weights,
         }
 
     @property
     def stats(self) -> Array:
-        stats = self.all_stats[0].copy()
-        stats[[ROWS, MEMORY]] += len(self.waiting.y)
+        stats = self.learnt_stats.copy()
+        stats[:, [ROWS, MEMORY]] += len(self.waiting.y)
         return stats
+
+    @property
+    def width(self) -> int:
+        return self.iterate.shape[1] - 1
+
+    @property
+    def model(self) -> Array:
+        return self._without_waiting.average
+
+    @property
+    def _without_waiting(self) -> "WhitenedSGD":
+        return self._after_waiting if len(self.waiting.y) else self
 
     @cached_property
     @np.errstate(all="ignore")
-    def model(self) -> Array:  # type: ignore[override]
-        batch = self.waiting
-        if self.loss is None or not len(batch.y):
-            return self.average
-        learner = self._levelled(batch)
-        terms = learner._terms(batch)
+    def _after_waiting(self) -> "WhitenedSGD":
+        batch, method = self.waiting, self._levelled(self.waiting)
         whitening: Whitening | FewRowsWhitening = self.whitening
-        if not self.whitening.n_rows:
-            options = self.rule.fit_intercept, self._ridge(terms.stats)
-            whitening = FewRowsWhitening.of(self.whitening, batch.X, batch.weights, *options)
-        model = learner._stepped(batch, terms, learner._direction(batch, terms, whitening)).average
-        return model if np.isfinite(model).all() else self.average
+        with one_blas_thread():
+            terms = method._terms(batch)
+            if not self.whitening.n_rows:
+                rows = batch.X, batch.weights, self.rule.fit_intercept
+                whitening = FewRowsWhitening.of(self._penalised(terms.stats), *rows)
+            method = method._stepped(batch, terms, method._direction(batch, terms, whitening))
+        return method if np.isfinite(method.average).all() else replace(self, waiting=_NO_ROWS)
 
-    def learn(self, block: Block, order: Array, loss: CompiledLoss) -> tuple[Self, float]:
-        if len(block.weights) and not block.weights.all():
-            block.refuse_non_finite()
-            order = order[block.weights[order] > 0]
+    def learn(
+        self, block: Block, order: Array, loss: CompiledLoss, offsets: Array = NO_OFFSETS
+    ) -> tuple[Self, float]:
         size = int(np.clip(horizon(self.rule) / _BATCHES_IN_MEMORY, _LEAST_BATCH_ROWS, _BATCH_ROWS))
-        learner, loss_sum = replace(self, loss=loss), 0.0
-        while len(order):
-            new, order = np.split(order, [max(size - len(learner.waiting.y), 1)])
-            rows = Batch.of(block, new)
-            batch = learner.waiting.followed_by(rows)
-            if len(batch.y) >= size:
-                learner, losses = learner._levelled(batch)._after(batch)
-            elif np.vdot(rows.X, rows.X) < LARGEST_VALUE**2:
-                learner, losses = replace(learner, waiting=batch), learner._terms(rows).losses
-            else:
-                raise Overflow
-            loss_sum += losses[-len(new) :].sum()
-        return learner, loss_sum
+        method, loss_sum = self._widened(block.X.shape[1] - self.width), 0.0
+        method = replace(method, loss=loss, rounding=ROUNDING[block.X.dtype.itemsize])
+        with one_blas_thread():
+            while len(order):
+                new, order = np.split(order, [max(size - len(method.waiting.y), 1)])
+                rows = Batch.of(block, new, offsets)
+                batch = method.waiting.followed_by(rows)
+                if len(batch.y) >= size:
+                    method, losses = method._levelled(batch)._after(batch)
+                elif np.vdot(rows.X, rows.X) < LARGEST_VALUE**2:
+                    method, losses = replace(method, waiting=batch), method._terms(rows).losses
+                else:
+                    raise Overflow
+                loss_sum += losses[-len(new) :].sum()
+        return method, loss_sum
 
     def placed(self, coef: Matrix, intercept: Array) -> Self:
         model = np.column_stack([coef.toarray(), intercept])
-        return replace(self, iterate=model, average=model, waiting=_emptied(self.waiting))
+        return replace(self, iterate=model, average=model, waiting=_NO_ROWS)
 
-    def discounted(self, rule: OnlineRule, share: float) -> Self:
-        stats = self.all_stats.copy()
+    def discounted(self, rule: OnlineRule, penalty: Penalty, share: float) -> Self:
+        stats = self.learnt_stats.copy()
         stats[:, [MEMORY, WEIGHT]] *= share
-        return replace(self, rule=rule, all_stats=stats, sampled_at=0.0)
+        return replace(self, rule=rule, penalty=penalty, learnt_stats=stats, sampled_at=0.0)
+
+    def chosen_penalty(self) -> Penalty:
+        """An automatic alpha damps the early steps instead."""
+        return Penalty()
+
+    def _widened(self, count: int) -> Self:
+        if not count:
+            return self
+        iterate, average = (
+            np.insert(model, [self.width] * count, 0.0, axis=1)
+            for model in (self.iterate, self.average)
+        )
+        waiting = self.waiting._replace(X=np.pad(self.waiting.X, [(0, 0), (0, count)]))
+        mean, covariance = (
+            np.pad(v, (0, count)) for v in (self.whitening.mean, self.whitening.covariance)
+        )
+        whitening = replace(self.whitening, mean=mean, covariance=covariance)
+        return replace(self, iterate=iterate, average=average, whitening=whitening, waiting=waiting)
 
     def _levelled(self, batch: Batch) -> Self:
         """Start a regression from the first batch's mean target, not from its first."""
-        rule, is_new = self.rule, not (self.all_stats[0, ROWS] or self.iterate[:, :-1].any())
+        rule, is_new = self.rule, not (self.learnt_stats[0, ROWS] or self.iterate[:, :-1].any())
         if rule.classifies or not (is_new and rule.fit_intercept):
             return self
         model, first = self.iterate.copy(), batch.y[0]
@@ -189,24 +224,27 @@ class WhitenedSGD(Learner):
         return replace(self, iterate=model, average=model)
 
     def _after(self, batch: Batch) -> tuple[Self, Array]:
-        """Return the learner after a whole batch, and the losses of its rows."""
-        learner, terms = self, self._terms(batch)
+        """Return the method after a whole batch, and the losses of its rows."""
+        method, terms = self, self._terms(batch)
         losses, stats = terms.losses, terms.stats[0]
         due = stats[ROWS] - self.sampled_at >= _SAMPLING_GAP * stats[MEMORY]
         direction = None if due else self._direction(batch, terms, self.whitening)
         if direction is None or direction.is_surprising:
-            learner = self._shrunk_after_jumps(batch)
-            terms = terms if learner is self else learner._terms(batch)
-            learner = learner._with_sampled(batch, terms.stats)
-            direction = learner._direction(batch, terms, learner.whitening)
-        learner = learner._stepped(batch, terms, direction)
-        if not np.isfinite(learner.average).all():
+            method = self._shrunk_after_jumps(batch)
+            terms = terms if method is self else method._terms(batch)
+            method = method._with_sampled(batch, terms.stats)
+            direction = method._direction(batch, terms, method.whitening)
+        method = method._stepped(batch, terms, direction)
+        if not np.isfinite(method.average).all():
             raise Overflow
-        return learner, losses
+        return method, losses
 
     def _terms(self, batch: Batch, model: Array | None = None) -> _Terms:
         model = self.iterate if model is None else model
-        margins, stats = batch.X @ model[:, :-1].T + model[:, -1], self.all_stats.copy()
+        margins, stats = (
+            batch.X @ model[:, :-1].T + model[:, -1] + batch.offsets,
+            self.learnt_stats.copy(),
+        )
         if not math.isfinite(margins.sum()):
             raise Overflow
         slopes, losses = np.empty(margins.shape), np.empty(len(margins))
@@ -217,15 +255,25 @@ class WhitenedSGD(Learner):
         """A classifier that is too sure of itself has lost its curvature, but not its slopes."""
         return np.maximum(stats[:, CURVATURE], self.rule.classifies * stats[:, SQUARED_SLOPE])
 
-    def _ridge(self, stats: Array) -> float:
-        """Return the L2 penalty for each unit of a typical output's curvature."""
+    def _penalised(self, stats: Array) -> Whitening:
+        """Return the whitening with the penalty for each unit of a typical output's curvature.
+
+        An automatic one is a prior of a row for each column, and less as a signal shows.
+        """
+        if self.rule.auto_alpha:
+            signals = (self.average[:, :-1] * stats[:, [CURVATURE]]) ** 2 @ self.whitening.variance
+            ratio = np.mean(np.nan_to_num(signals / stats[:, SQUARED_SLOPE], posinf=0.0))
+            return replace(self.whitening, prior=self.width / stats[0, MEMORY] / (1 + ratio) ** 2)
         curvature = np.median(self._curvatures(stats))
-        return float(self.rule.l2 / curvature) if curvature else 0.0
+        return replace(
+            self.whitening, ridge=float(self.penalty.l2 / curvature) if curvature else 0.0
+        )
 
     def _with_sampled(self, batch: Batch, stats: Array) -> Self:
-        sample = replace(self.whitening, n_rows=min(self.whitening.n_rows, stats[0, MEMORY]))
-        options = self.rule.fit_intercept, self._ridge(stats)
-        whitening = sample.with_rows(batch.X, batch.weights, *options)
+        sample = replace(
+            self._penalised(stats), n_rows=min(self.whitening.n_rows, stats[0, MEMORY])
+        )
+        whitening = sample.with_rows(batch.X, batch.weights, self.rule.fit_intercept)
         if not math.isfinite(whitening.variance.sum()):
             raise Overflow
         return replace(self, whitening=whitening, sampled_at=float(stats[0, ROWS]))
@@ -234,7 +282,7 @@ class WhitenedSGD(Learner):
         """Scale weights down as their columns scale up, as `online_ftrl` does."""
         mean, variance = self.whitening.mean, self.whitening.variance
         squares = np.einsum("ij,ij->j", *[batch.X - mean] * 2)
-        jumped = (squares > JUMP**2 * self.all_stats[0, MEMORY] * variance) & (variance > 0)
+        jumped = (squares > JUMP**2 * self.learnt_stats[0, MEMORY] * variance) & (variance > 0)
         if not jumped.any():
             return self
         cuts = np.where(jumped, 1 - np.sqrt(variance * len(batch.y) / squares), 0.0)
@@ -254,11 +302,16 @@ class WhitenedSGD(Learner):
         self, batch: Batch, terms: _Terms, whitening: Whitening | FewRowsWhitening
     ) -> _Direction:
         centred, total = batch.X - whitening.mean, batch.weights.sum()
+        l2 = self.penalty_in_force().l2
+        # Only a column whose first row is at its mean can be constant but for rounding.
+        noise = self.rounding * np.abs(whitening.mean)
+        flat = np.flatnonzero(np.abs(centred[0]) <= noise)
+        centred[:, flat] *= np.abs(centred[:, flat]) > noise[flat]
         slopes = np.nan_to_num(terms.slopes / total, posinf=LARGEST_VALUE, neginf=-LARGEST_VALUE)
-        gradient = centred.T @ slopes + self.rule.l2 * self.iterate[:, :-1].T
+        gradient = centred.T @ slopes + l2 * self.iterate[:, :-1].T
         level = slopes.sum(axis=0) * self.rule.fit_intercept
         curvature = self._curvatures(terms.stats)
-        share = total / (total + self._step_weight(self.all_stats))
+        share = total / (total + self._step_weight(self.learnt_stats))
         rate = share / np.where(curvature, curvature, np.inf)
         coef, intercept = -rate * whitening.solve(gradient), -rate * level
         moves = centred @ coef + intercept
@@ -273,9 +326,9 @@ class WhitenedSGD(Learner):
             # itself, far less than P assumes. That direction gets a Newton step of its own.
             own = self.iterate * np.append(np.ones(len(gradient)), self.rule.fit_intercept)
             margins = batch.X @ own[:, :-1].T + own[:, -1]
-            ridge, pulls = self.rule.l2 * np.vecdot(own[:, :-1], own[:, :-1]), slopes * margins
-            slope = pulls.sum(axis=0) + ridge
-            bend = curvature + (total / batch.weights) @ pulls**2 + ridge
+            ridge, parts = np.vecdot(l2 * own[:, :-1], own[:, :-1]), slopes * margins
+            slope = parts.sum(axis=0) + ridge
+            bend = curvature + (total / batch.weights) @ parts**2 + ridge
             growth = -share * slope / np.where(bend, bend, np.inf)
             model, moves = model + growth[:, None] * own, moves + growth * margins
             decrement = decrement - growth * slope
@@ -283,22 +336,18 @@ class WhitenedSGD(Learner):
 
     def _stepped(self, batch: Batch, terms: _Terms, direction: _Direction) -> Self:
         """Minimise the batch's objective, plus a quadratic for earlier rows, along a line."""
-        total, held = batch.weights.sum(), self._step_weight(self.all_stats)
-        ridge, coef, step = total * self.rule.l2, self.iterate[:, :-1], direction.model[:, :-1]
-        linear = ridge * np.vecdot(coef, step)
-        quadratic = ridge * np.vecdot(step, step) + held / (held + total) * direction.decrement
+        total, held = batch.weights.sum(), self._step_weight(self.learnt_stats)
+        coef, step = self.iterate[:, :-1], direction.model[:, :-1]
+        ridged = self.penalty_in_force().l2 * step
+        linear = total * np.vecdot(ridged, coef)
+        quadratic = total * np.vecdot(ridged, step) + held / (held + total) * direction.decrement
         lengths = np.empty(len(coef))
-        line = terms.margins, direction.moves, linear, quadratic
+        line = terms.stats, terms.margins, direction.moves, linear, quadratic
         search_lines(batch.y, batch.weights, self.loss, self.rule, *line, lengths)
         iterate = self.iterate + lengths[:, None] * direction.model
-        earlier = self.all_stats[0, WEIGHT] * self.rule.decay ** len(batch.y)
+        earlier = self.learnt_stats[0, WEIGHT] * self.rule.decay ** len(batch.y)
         # Iterate t counts t^2 times in the average.
         average = iterate + (earlier / terms.stats[0, WEIGHT]) ** 3 * (self.average - iterate)
-        waiting = _emptied(batch)
         return replace(
-            self, all_stats=terms.stats, iterate=iterate, average=average, waiting=waiting
+            self, learnt_stats=terms.stats, iterate=iterate, average=average, waiting=_NO_ROWS
         )
-
-
-def _emptied(batch: Batch) -> Batch:
-    return Batch(*(part[:0].copy() for part in batch))

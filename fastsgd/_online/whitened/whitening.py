@@ -1,6 +1,6 @@
 """The preconditioner of `WhitenedSGD`: the inverse covariance of a sample of the rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,18 +13,19 @@ _LEAST_DAMPING = 1e-10  # Enough for the Cholesky factor of collinear columns.
 
 @dataclass(frozen=True)
 class Whitening:
-    """P = covariance + damping * diag(covariance) + ridge * I."""
+    """P = covariance + (damping + prior) * diag(covariance) + ridge * I."""
 
     mean: Array
     covariance: Array  # Its lower triangle; only its diagonal while it rests on no rows.
     n_rows: float = 0.0
     ridge: float = 0.0
+    prior: float = 0.0
 
     @property
     def variance(self) -> Array:
         return self.covariance if self.covariance.ndim == 1 else self.covariance.diagonal()
 
-    def with_rows(self, X: Array, weights: Array, centre: bool, ridge: float) -> "Whitening":
+    def with_rows(self, X: Array, weights: Array, centre: bool) -> "Whitening":
         """Return it with more rows in the sample (Chan, Golub and LeVeque, 1979)."""
         n_rows = self.n_rows + len(X)
         share = len(X) / n_rows
@@ -33,8 +34,10 @@ class Whitening:
         rows = np.vstack([deviations, np.sqrt(1 - share) * shift])
         if self.n_rows:
             covariance = blas.dsyrk(share, rows.T, 1 - share, self.covariance.T).T
-            return Whitening(self.mean + share * shift, covariance, n_rows, ridge)
-        return Whitening(mean, blas.dsyrk(1.0, rows.T).T, n_rows, ridge)
+            return replace(
+                self, mean=self.mean + share * shift, covariance=covariance, n_rows=n_rows
+            )
+        return replace(self, mean=mean, covariance=blas.dsyrk(1.0, rows.T).T, n_rows=n_rows)
 
     def solve(self, gradients: Array) -> Array:
         """Return P^-1 gradients, and zero for a column that has never varied."""
@@ -46,7 +49,7 @@ class Whitening:
 
     @cached_property
     def _factored(self) -> tuple[Array, tuple[Array, bool]]:
-        damping = _damping(len(self.mean), self.n_rows)
+        damping = _damping(len(self.mean), self.n_rows) + self.prior
         scale = _inverse_root((1 + damping) * self.variance + self.ridge)
         correlation = self.covariance * scale
         correlation *= scale.T
@@ -63,14 +66,12 @@ class FewRowsWhitening:
     rows: Array
 
     @classmethod
-    def of(
-        cls, known: Whitening, X: Array, weights: Array, centre: bool, ridge: float
-    ) -> "FewRowsWhitening":
+    def of(cls, known: Whitening, X: Array, weights: Array, centre: bool) -> "FewRowsWhitening":
         mean, deviations = deviations_from_mean(X, weights, centre)
         if known.variance.any():  # A fit knows the mean better than these rows.
             mean, deviations = known.mean, (X - known.mean) * _root_shares(weights)
         variance = np.maximum(known.variance, np.einsum("ij,ij->j", deviations, deviations))
-        scale = _inverse_root(_damping(X.shape[1], len(X)) * variance + ridge)
+        scale = _inverse_root((_damping(X.shape[1], len(X)) + known.prior) * variance + known.ridge)
         return cls(mean, scale, deviations * scale.T)
 
     def solve(self, gradients: Array) -> Array:
