@@ -54,7 +54,7 @@ def by_hand(frame):
         ((when - when.mean()) / pd.Timedelta(days=1)).fillna(0).rename("when_trend"),
         when.isna().rename("when_missing"),
         dummies(when.dt.month.astype("Int8"), "when_month"),
-        dummies(when.dt.weekday.astype("Int8") + 1, "when_weekday"),
+        dummies(when.dt.day_of_week.astype("Int8") + 1, "when_weekday"),
         dummies(when.dt.hour.astype("Int8"), "when_hour"),
         wait,
         size,
