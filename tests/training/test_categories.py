@@ -116,7 +116,7 @@ def test_any_text_column_predicts_the_means_of_its_levels(values):
 def test_schedules_and_early_stopping(options):
     labels = np.digitize(y, np.quantile(y, [0.3, 0.6]))
     coded, plain = (
-        SGDClassifier("log_loss", random_state=0, **options).fit(X, labels)
+        SGDClassifier("log_loss", alpha=1e-4, random_state=0, **options).fit(X, labels)
         for X in (FRAME, sp.csr_array(ONE_HOT))
     )
     assert_allclose(coded.predict_proba(FRAME), plain.predict_proba(ONE_HOT), atol=1e-3)

@@ -67,7 +67,7 @@ def test_columns_of_a_parquet_table_stay_together(tmp_path, shuffled):
     frame.to_parquet(tmp_path / "table.parquet", row_group_size=45)
     lazy = dd.read_parquet(tmp_path / "table.parquet", split_row_groups=True)
     lazy = lazy.shuffle("key") if shuffled else lazy
-    model = SGDRegressor().fit(lazy[list("abcdef")], lazy["y"])
+    model = SGDRegressor(alpha=1e-4).fit(lazy[list("abcdef")], lazy["y"])
     assert_optimal(Task(X, y), model)
     assert model.predict(lazy[list("abcdef")]).npartitions == lazy.npartitions
 
@@ -75,7 +75,9 @@ def test_columns_of_a_parquet_table_stay_together(tmp_path, shuffled):
 def test_split_columns_and_targets_in_other_chunks():
     X, y = raw_table()
     weights = np.arange(400.0)
-    model = SGDRegressor().fit(da.from_array(X, (90, 2)), da.from_array(y, 70), None, None, weights)
+    model = SGDRegressor(alpha=1e-4).fit(
+        da.from_array(X, (90, 2)), da.from_array(y, 70), None, None, weights
+    )
     assert_optimal(Task(X, y, weights=weights), model)
 
 
@@ -135,7 +137,7 @@ def test_frames_cut_at_other_rows(edges):
     X, y = raw_table()
     weights = np.arange(400.0)
     lazy_y, lazy_weights = cut(pd.Series(y), *edges), cut(pd.Series(weights), 1, 2, 3)
-    model = SGDRegressor().fit(
+    model = SGDRegressor(alpha=1e-4).fit(
         cut(pd.DataFrame(X), 150, 150, 300), lazy_y, None, None, lazy_weights
     )
     assert_optimal(Task(X, y, weights=weights), model)
@@ -147,8 +149,10 @@ def test_an_array_beside_a_parquet_series(tmp_path):
     table = pd.DataFrame(X, columns=list("abcdef")).assign(y=y, id=ids)
     table.to_parquet(tmp_path / "table.parquet", row_group_size=45)
     lazy = dd.read_parquet(tmp_path / "table.parquet", split_row_groups=True)
-    assert_optimal(Task(X, y), SGDRegressor().fit(da.from_array(X, (70, 6)), lazy["y"]))
-    assert_optimal(Task(X, y), SGDRegressor().fit(lazy[list("abcdef")], da.from_array(y, 70)))
+    assert_optimal(Task(X, y), SGDRegressor(alpha=1e-4).fit(da.from_array(X, (70, 6)), lazy["y"]))
+    assert_optimal(
+        Task(X, y), SGDRegressor(alpha=1e-4).fit(lazy[list("abcdef")], da.from_array(y, 70))
+    )
     model = SGDClassifier("log_loss").fit(da.from_array(X, (70, 6)), lazy["id"])
     assert model.classes_.tolist() == [2**60, 2**60 + 1]
 

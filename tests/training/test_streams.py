@@ -79,7 +79,7 @@ def test_a_source_may_refill_its_buffers_and_is_read_on_another_thread():
             readers.add(threading.get_ident())
             yield buffers
 
-    assert_optimal(Task(X, y), SGDRegressor().fit_stream(source))
+    assert_optimal(Task(X, y), SGDRegressor(alpha=1e-4).fit_stream(source))
     assert threading.get_ident() not in readers
 
 
@@ -154,7 +154,9 @@ def test_a_source_may_reorder_recut_and_round_its_rows():
         table = rounded[order] if generator.random() < 0.5 else sp.csr_array(rounded[order])
         return chunks(table, y[order], weights[order], size=generator.integers(1, 60))
 
-    assert_optimal(Task(X, y, weights=weights), SGDRegressor(random_state=0).fit_stream(source))
+    assert_optimal(
+        Task(X, y, weights=weights), SGDRegressor(alpha=1e-4, random_state=0).fit_stream(source)
+    )
 
 
 def test_a_stream_is_read_after_the_main_thread_has_ended():
