@@ -272,3 +272,13 @@ def test_nothing_to_learn(loss, penalty):
     assert_allclose(model.fit(X, np.full(20, 3.0)).predict(X), 3, rtol=1e-6)
     assert_allclose(model.fit(X[:1], y[:1] + 1).predict(X), y[0] + 1, rtol=1e-6)
     assert not model.fit(np.ones((20, 3)), y).coef_.any()
+
+
+@pytest.mark.parametrize("loss", ["quantile", "huber", "epsilon_insensitive"])
+def test_a_robust_loss_keeps_a_huge_effect_on_a_few_rows(loss):
+    generator = np.random.default_rng(0)
+    kind = np.minimum(generator.integers(0, 20, 400), generator.integers(0, 20, 400))
+    usual = np.where(np.arange(20) > 13, 1e5, 10.0 + np.arange(20))
+    y = usual[kind] * generator.lognormal(0, 0.1, 400)
+    X = pd.DataFrame({"kind": pd.Categorical(kind)})
+    assert SGDRegressor(loss).fit(X, y).score(X, y) > 0.95

@@ -12,6 +12,8 @@ from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.datafit import Envelope
 
+NEGLIGIBLE = 0.005  # Overfitting adds columns / rows to the loss. Less is not worth a bias.
+_QUICK_ROWS = 10_000  # On fewer, a search takes a few milliseconds.
 _MOST_ROUNDS = 30  # Separable classes take the most: their log odds grow by a third in each.
 _SETTLED = 3e-4  # A round that changes the expected loss by a smaller share is the last.
 _NEWTON_SETTLED = 0.005  # Likewise a Newton step: the penalty needs only the size of the model.
@@ -19,6 +21,11 @@ _NEWTON_SETTLED = 0.005  # Likewise a Newton step: the penalty needs only the si
 _WEAKEST_START = 1e3 * ROUNDING
 _MOST_SPLITS = 4  # Each finds the columns that the noise of the last one hid.
 _MOST_RIDGE = 1e4  # This many times the curvature leaves a coefficient as good as none.
+
+
+def is_tall(n_rows: float, groups: Array) -> bool:
+    """Whether all columns are plain numbers, with so many rows that no search could gain."""
+    return n_rows >= max(len(groups) / NEGLIGIBLE, _QUICK_ROWS) and not groups.any()
 
 
 def weak_penalty(columns: Columns, n_rows: float, least: float = _WEAKEST_START) -> Array:

@@ -72,7 +72,8 @@ def trimmed(measure: Measure, spread: Spread, least_fall: Any) -> Spread:
     if spread is whole:
         return whole
     bulk = measure(*_window(spread, _BULK))
-    return Spread(*np.where(spread.variance < whole.variance, bulk, whole))
+    is_refined = (spread.variance < whole.variance) & (bulk.variance > 0)
+    return Spread(*np.where(is_refined, bulk, spread))
 
 
 def _window(spread: Spread, deviations: float) -> tuple[Array, Array]:
