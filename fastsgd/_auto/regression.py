@@ -12,12 +12,9 @@ from fastsgd._auto.ridge import Solution
 from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.datafit import Envelope
-from fastsgd._objective.penalty import Problem
+from fastsgd._objective.penalty import EPSILON_SHARES, Problem
 from fastsgd.losses import Loss, get_loss
 
-# In standard deviations of the residuals. Under normal noise they keep 95% of the efficiency of
-# least squares (Huber, 1964), the most that the loss can (Smola et al., 1998), and nearly all.
-EPSILON_SHARES = {"huber": 1.345, "epsilon_insensitive": 0.612, "squared_epsilon_insensitive": 0.1}
 _SLIGHT = 0.1  # A coefficient that the evidence would shrink by more is too unsure to leave alone.
 _FENCE = 3.0  # Residuals are clipped at this many standard deviations of their bulk.
 _CONTAMINATED = 1.25  # Noise this many times the bulk's deviation comes from far-out residuals.

@@ -14,7 +14,7 @@ from sklearn.utils import check_random_state
 from fastsgd import schedules
 from fastsgd._batch.options import AutomaticOptions
 from fastsgd._jit.threads import MAX_THREADS
-from fastsgd._objective.penalty import EPSILON_LOSSES, Auto, Penalty, Problem
+from fastsgd._objective.penalty import EPSILON_SHARES, Auto, Penalty, Problem
 from fastsgd._sgd.optimizers import OPTIMIZERS
 from fastsgd._sgd.scheduled import ScheduledOptions
 from fastsgd.losses import CLASSIFICATION_LOSSES, MULTINOMIAL, REGRESSION_LOSSES, Loss, get_loss
@@ -172,7 +172,7 @@ class Settings:
         parameters |= {name: _TEXTBOOK[name] for name in left_open}
         auto = Auto()
         if rate == "auto":
-            has_epsilon = not classifier and parameters["loss"] in EPSILON_LOSSES
+            has_epsilon = not classifier and parameters["loss"] in EPSILON_SHARES
             has_alpha = parameters["penalty"] is not None
             auto = Auto("alpha" in left_open and has_alpha, "epsilon" in left_open and has_epsilon)
         problem = stated_problem(

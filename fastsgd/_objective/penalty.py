@@ -10,7 +10,10 @@ from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
 from fastsgd.losses import Loss
 
-EPSILON_LOSSES = "huber", "epsilon_insensitive", "squared_epsilon_insensitive"
+# What epsilon="auto" takes, in standard deviations of the residuals. Under normal noise the first
+# keeps 95% of the efficiency of least squares (Huber, 1964), the second the most that its loss
+# can (Smola et al., 1998), and the third nearly all.
+EPSILON_SHARES = {"huber": 1.345, "epsilon_insensitive": 0.612, "squared_epsilon_insensitive": 0.1}
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +111,7 @@ class Problem(NamedTuple):
     def epsilon(self) -> float | None:
         """The threshold of a built-in Huber or epsilon-insensitive loss."""
         term: Any = self.loss.value
-        return term.parameter if getattr(term, "formula", None) in EPSILON_LOSSES else None
+        return term.parameter if getattr(term, "formula", None) in EPSILON_SHARES else None
 
 
 class Auto(NamedTuple):

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import scipy.sparse as sp
 
-from fastsgd._auto.choice import EPSILON_SHARES
 from fastsgd._design.blocks import Block
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.matrices import NO_VALUES, Matrix
-from fastsgd._objective.penalty import Auto, Penalty, Problem
+from fastsgd._objective.penalty import EPSILON_SHARES, Auto, Penalty, Problem
 from fastsgd._online.baseline import compare_with_constant, new_baseline
 from fastsgd._online.ftrl.learner import Ftrl
 from fastsgd._online.method import LARGEST_VALUE, Method, Overflow, State, horizon
