@@ -10,11 +10,13 @@ from joblib import cpu_count
 from threadpoolctl import threadpool_limits
 
 from benchmarks.support import generated
+from benchmarks.support.figures import named
 from benchmarks.support.passes import PASSES, one_pass
-from benchmarks.support.sizes import asv_cases, label, rows
+from benchmarks.support.sizes import asv_cases, label
 
-_DENSE = [(rows(10**6), 10), (rows(200_000), 100), (rows(20_000), 1000)]
-_SPARSE = [(rows(200_000), 10**3), (rows(200_000), 10**5)]
+# A quick run keeps the first of each at full size. On fewer rows it would time the call alone.
+_DENSE = [(200_000, 100), (10**6, 10), (20_000, 1000)]
+_SPARSE = [(200_000, 10**5), (200_000, 10**3)]
 _SHAPES = {label(*shape): shape for shape in _DENSE + _SPARSE}
 _DTYPES = asv_cases(["float64", "float32"])
 
@@ -27,9 +29,6 @@ class _OnePass:
         self.run = one_pass(kernel, problem.X, problem.y, threads)
         self.run()  # Compiles.
 
-    def time_epoch(self, *parameters: Any) -> None:
-        self.run()
-
 
 class Dense(_OnePass):
     param_names = "kernel", "shape", "dtype"
@@ -37,6 +36,10 @@ class Dense(_OnePass):
 
     def setup(self, kernel: str, shape: str, dtype: str) -> None:
         self._prepare(kernel, generated.well_conditioned(*_SHAPES[shape], dtype))
+
+    @named("An epoch of each kernel on dense rows")
+    def time_epoch(self, *parameters: Any) -> None:
+        self.run()
 
 
 class Csr(_OnePass):
@@ -47,6 +50,10 @@ class Csr(_OnePass):
 
     def setup(self, kernel: str, shape: str, dtype: str) -> None:
         self._prepare(kernel, generated.one_hot(*_SHAPES[shape], dtype=dtype))
+
+    @named("An epoch of each kernel on CSR")
+    def time_epoch(self, *parameters: Any) -> None:
+        self.run()
 
 
 class Threads(_OnePass):
@@ -61,3 +68,7 @@ class Threads(_OnePass):
         if threads > cpu_count():
             raise NotImplementedError  # How a benchmark asks asv to skip it.
         self._prepare(kernel, generated.well_conditioned(*_SHAPES[shape]), threads)
+
+    @named("An epoch on threads: parallel_epoch and NumPy")
+    def time_epoch(self, *parameters: Any) -> None:
+        self.run()

@@ -1,6 +1,7 @@
 """Trackers: asv benchmarks that know their target, so that the report can judge them."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import wraps
@@ -50,6 +51,28 @@ def as_cost(figure: float, target: Target) -> float:
     return 1 / figure if figure else math.inf
 
 
+def _for_asv(title: str, unit: str, target: Target) -> tuple[str, str]:
+    """Return the name and the unit of what `as_cost` gives."""
+    title = title.replace("`", "")
+    if target.at_least == -math.inf:
+        return title, unit
+    if target.at_most < math.inf:
+        return f"{title}: distance from {(target.at_least + target.at_most) / 2:g}", unit
+    if unit == "ratio" and (parts := re.fullmatch(r"(.*: )(.*) / (.*)", title)):
+        return f"{parts[1]}{parts[3]} / {parts[2]}", unit
+    return f"1 / ({title})", f"1 / {unit}"
+
+
+def named(title: str, unit: str | None = None) -> Callable[[Any], Any]:
+    """Give a plain asv benchmark a readable name, and a tracker its unit."""
+
+    def decorate(function: Any) -> Any:
+        vars(function).update(pretty_name=title, **{"unit": unit} if unit else {})
+        return function
+
+    return decorate
+
+
 def tracker(
     unit: str, cases: Mapping[str, Target | None], needs: tuple[str, ...] = ()
 ) -> Callable[[Callable[[str], Figure]], Any]:
@@ -71,8 +94,9 @@ def tracker(
         def track(case: str) -> float:
             return as_cost(measure(case), cases[case] or usual)
 
-        asv_unit = unit if usual.at_least == -math.inf else f"{unit}, as a cost"
-        vars(track).update(unit=asv_unit, params=[asv_cases(cases)], param_names=["case"])
+        name, asv_unit = _for_asv((function.__doc__ or "").partition("\n")[0], unit, usual)
+        vars(track).update(pretty_name=name, unit=asv_unit)
+        vars(track).update(params=[asv_cases(cases)], param_names=["case"])
         vars(track).update(measure=measure, figure_unit=unit)
         vars(track).update(targets=MappingProxyType(cases))  # asv would write a dict as JSON.
         return track
