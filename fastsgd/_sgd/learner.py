@@ -246,9 +246,11 @@ class ScheduledFit:
     def conclude(self) -> ScheduledLearner:
         """Raise if the model is garbage."""
         self._check_result()
-        counts, problem = (self._all_rows, self._all_weight), self._problem
+        problem = self._problem
         outcome = problem.penalty, problem.epsilon, self.converged, float(self.objective), self.rate
-        return ScheduledLearner(self._descent, self._records, *counts, *outcome)
+        return ScheduledLearner(
+            self._descent, self._records, self._all_rows, self._all_weight, *outcome
+        )
 
     def _check_result(self) -> None:
         problem, start = self._problem, self._start
@@ -286,7 +288,8 @@ class ScheduledTrainer:
     def __init__(self, problem: Problem, options: ScheduledOptions) -> None:
         self._problem, self._options = problem, options
         # A schedule of the user's own may depend on more than the step, so it is not read ahead.
-        self._serves_rows = getattr(options.schedule, "__module__", "") == "fastsgd.schedules"
+        is_named = getattr(options.schedule, "__module__", "") == "fastsgd.schedules"
+        self._serves_rows = is_named and options.batch_size is not None
         self._rates_from = lru_cache(1)(
             lambda step: rates_between(options.schedule, step, step + _RATES_AHEAD)
         )

@@ -102,8 +102,12 @@ class State(StateFields):
 
     def copy(self) -> Self:
         """Return a state that goes on independently of this one."""
-        arrays = [None if array is None else array.copy() for array in self[-len(_ARRAYS) :]]
-        return self._make((*self[: -len(_ARRAYS)], *arrays))
+        arrays: list[Any] = [array if array is None else array.copy() for array in self._arrays]
+        return tuple.__new__(type(self), (*self[: -len(arrays)], *arrays))
+
+    @property
+    def _arrays(self) -> tuple[Any, ...]:
+        return self.counts, self.paid, self.moments, self.total
 
 
 def arrays_of(state: State) -> dict[str, Array]:
@@ -134,7 +138,7 @@ def merge_states(state: State, branches: Sequence[State], shares: Sequence[float
         if name in ("counts", "total"):
             array += sum(changes)
             continue
-        change = sum(c * (share / sum(shares)) for c, share in zip(changes, shares, strict=True))
+        change = np.average(changes, axis=0, weights=shares)
         if name == "moments":
             latest = state.counts[:, [STEPS]] - array[:, LAST_STEP]
             change[:, LAST_STEP] = np.minimum(sum(c[:, LAST_STEP] for c in changes), latest)

@@ -2,7 +2,7 @@
 
 import operator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba.extending import overload
@@ -195,41 +195,50 @@ def parallel_epoch(
         _check_state(state, coef)
     y, order = _as_numbers("y", y), _as_order(order)
     weights = None if sample_weight is None else _as_numbers("sample_weight", sample_weight)
-    given = y, coef, intercept, order, eta, size, loss, float(l1), float(l2), weights, state
-    if n_threads == 1 and _is_short(X, y, order, coef):
-        return _short_epoch(X, *given)
+    if not (callable(eta) or type(eta) is float):
+        eta = as_contiguous(eta, np.float64) if np.ndim(eta) else float(eta)
+    call = _Call(y, coef, intercept, order, eta, size, loss, float(l1), float(l2), weights, state)
+    if n_threads == 1 and _is_short(X, call):
+        return _short_epoch(X, call)
     try:  # Sorting the rows of CSR costs as much as an epoch, and only this case needs it.
-        return _long_epoch(X, *given, n_threads, merge)
+        return _long_epoch(X, call, n_threads, merge)
     except RepeatedColumnError:
-        return _long_epoch(as_matrix(X), *given, n_threads, merge)
+        return _long_epoch(as_matrix(X), call, n_threads, merge)
 
 
-def _is_short(X: Any, y: Array, order: Array, coef: Array) -> bool:
-    """Whether a call visits a few rows of a large table that is ready to be read."""
-    if order.ndim != 1 or y.ndim == 0 or not arguments.visits_few(order, len(y)):
+class _Call(NamedTuple):
+    y: Array
+    coef: Array
+    intercept: Array | None
+    order: Array
+    eta: Any
+    batch_size: int
+    loss: Loss
+    l1: float
+    l2: float
+    weights: Array | None
+    state: State | None
+
+
+def _is_short(X: Any, call: _Call) -> bool:
+    """Whether a well-formed call visits a few rows of a large table that is ready to be read."""
+    y, coef, intercept, order, eta, _, _, _, _, weights, _ = call
+    if not (order.ndim == 1 and 0 < y.ndim < 3 and 0 < coef.ndim < 3):
+        return False
+    for vector in intercept, weights, eta:
+        if isinstance(vector, np.ndarray) and vector.ndim != 1:
+            return False
+    if not (len(order) <= _SHORT_CALL and arguments.visits_few(order, len(y))):
         return False
     rows = X.rows if type(X) is arguments.Prepared else X
-    if type(rows) is np.ndarray:
-        is_brief = len(order) <= min(_SHORT_CALL, rows_per_call(0, coef.size))
-        return is_brief and rows.ndim == 2 and _is_ready(rows, "fd")
-    return rows is not X and len(order) <= _SHORT_CALL
+    if type(rows) is not np.ndarray:
+        return rows is not X
+    return rows.ndim == 2 and _is_ready(rows) and len(order) <= rows_per_call(0, coef.size)
 
 
-def _short_epoch(
-    X: Any,
-    y: Array,
-    coef: Array,
-    intercept: Array | None,
-    order: Array,
-    eta: Any,
-    size: int,
-    loss: Loss,
-    l1: float,
-    l2: float,
-    weights: Array | None,
-    state: State | None,
-) -> float:
+def _short_epoch(X: Any, call: _Call) -> float:
     """Leave the checks too to the code that serves ``@njit`` callers."""
+    y, coef, intercept, order, eta, size, loss, l1, l2, weights, state = call
     if _checks_targets(loss):
         arguments.check_steps(len(y), order, size, l1, l2)
         loss.check_targets(y[order])
@@ -237,28 +246,12 @@ def _short_epoch(
         first = 0 if state is None else state.steps
         rates = rates_between(eta, first, first - (-len(order) // max(size, 1)))
         eta = rates.item() if len(rates) == 1 else rates
-    elif type(eta) is not float:
-        eta = as_contiguous(eta, np.float64) if np.ndim(eta) else float(eta)
     given = X, y, coef, intercept, order, eta, None if size == 1 else size, loss.compiled
     return _compiled.short_epoch(*given, l1 or None, l2, weights, state)
 
 
-def _long_epoch(
-    X: Any,
-    y: Array,
-    coef: Array,
-    intercept: Array | None,
-    order: Array,
-    eta: Any,
-    size: int,
-    loss: Loss,
-    l1: float,
-    l2: float,
-    weights: Array | None,
-    state: State | None,
-    n_threads: int,
-    merge: str,
-) -> float:
+def _long_epoch(X: Any, call: _Call, n_threads: int, merge: str) -> float:
+    y, coef, intercept, order, eta, size, loss, l1, l2, weights, state = call
     n_outputs, (rows, shape) = len(coef) if coef.ndim == 2 else 1, _as_rows(X)
     offsets = np.zeros(n_outputs) if intercept is None else intercept
     start = no_state(n_outputs) if state is None else state
@@ -299,7 +292,7 @@ def _as_data(X: Rows, y: Array, weights: Any, order: Array, loss: Loss) -> tuple
     is_short = arguments.visits_few(order, n_rows)
     if _checks_targets(loss):
         loss.check_targets(y[order] if is_short else y)
-    if isinstance(X, np.ndarray) and not _is_ready(X, "fd"):
+    if isinstance(X, np.ndarray) and not _is_ready(X):
         if is_short and len(order):
             X, y, weights = X[order], y[order], None if weights is None else weights[order]
             order = np.arange(len(order))
@@ -314,9 +307,9 @@ def _checks_targets(loss: Loss) -> bool:
     return not (loss.constant_hessian or loss.is_multiclass)
 
 
-def _is_ready(array: Array, codes: str) -> bool:
+def _is_ready(array: Array) -> bool:
     dtype, flags = array.dtype, array.flags
-    return dtype.char in codes and dtype.isnative and flags.c_contiguous and flags.aligned
+    return dtype.char in "fd" and dtype.isnative and flags.c_contiguous and flags.aligned
 
 
 def _as_numbers(name: str, values: Any) -> Array:
@@ -351,7 +344,7 @@ def _check_state(state: Any, coef: Array) -> None:
     if not isinstance(state, State):
         raise TypeError(f"state must be a fastsgd.kernels.State or None; got {state!r}.")
     arguments.check_state(state.shape, coef.shape)
-    if not all(array is None or array.flags.writeable for array in state[-4:]):
+    if not all(array is None or array.flags.writeable for array in state._arrays):
         raise ValueError("state is updated in place, but is read-only. Pass state.copy().")
 
 

@@ -125,6 +125,15 @@ def test_a_few_rows_of_integers(layout, n_visits):
         run(minibatch_epoch, layout(X), y, order, 1e-5, 2, sample_weight=weights - 1)
 
 
+@pytest.mark.parametrize("name", ["y", "coef", "intercept", "order", "eta", "sample_weight"])
+def test_a_short_call_names_an_array_with_too_many_axes(name):
+    X, y = plain_table(50)
+    given = {"y": y, "coef": np.zeros(7), "intercept": np.zeros(1), "order": np.arange(2)}
+    given |= {"eta": np.zeros(2), "sample_weight": np.ones(50)}
+    with pytest.raises(ValueError, match=f"^{name} must"):
+        sgd_epoch(X, **given | {name: given[name][:, None, None]})
+
+
 def test_unsorted_and_repeated_columns_add_up():
     X, y = sp.csr_array(([1.0, 2, 3, 4], [2, 0, 2, 1], [0, 3, 4])), np.ones(2)
     result = run(sgd_epoch, X, y, [0, 1, 0], 0.01, l1=0.5)

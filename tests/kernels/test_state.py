@@ -82,7 +82,7 @@ def test_the_lazy_variant_has_the_same_optimum(optimizer):
 )
 def test_a_few_rows_of_wide_csr_equal_one_long_call(optimizer, l1, l2):
     X, y = plain_table(40, 2000, 0.002)
-    X, order, models = prepare(sp.csr_array(X)), np.arange(120) % 40, np.full((2, 2001), 0.1)
+    X, order, models = sp.csr_array(X), np.arange(120) % 40, np.full((2, 2001), 0.1)
     for model, calls in zip(models, (order[None], order.reshape(-1, 6)), strict=True):
         state = State(model[1:], optimizer)
         for rows in calls:
