@@ -21,7 +21,8 @@ from fastsgd.kernels import _compiled
 from fastsgd.losses import Loss, get_loss
 from fastsgd.schedules import rates_between
 
-_SHORT_CALL = 1 << 12  # rows; with more, the time of the Python around the loop is slight
+# For a call on more rows, or on a table of fewer, compiling the checks would never pay.
+_SHORT_CALL = 1 << 12
 
 
 def sgd_epoch(
@@ -228,7 +229,7 @@ def _is_short(X: Any, call: _Call) -> bool:
     for vector in intercept, weights, eta:
         if isinstance(vector, np.ndarray) and vector.ndim != 1:
             return False
-    if not (len(order) <= _SHORT_CALL and arguments.visits_few(order, len(y))):
+    if not (len(order) <= _SHORT_CALL <= len(y) and arguments.visits_few(order, len(y))):
         return False
     rows = X.rows if type(X) is arguments.Prepared else X
     if type(rows) is not np.ndarray:

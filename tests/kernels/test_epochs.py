@@ -115,10 +115,10 @@ def test_inside_njit():
         run(own, X, y, order + 1, loss)
 
 
-@pytest.mark.parametrize(("layout", "n_visits"), [(np.asarray, 3), (np.asarray, 50), (prepare, 3)])
+@pytest.mark.parametrize(("layout", "n_visits"), [(np.asarray, 3), (np.asarray, 900), (prepare, 3)])
 def test_a_few_rows_of_integers(layout, n_visits):
-    X, y = (np.round(10 * part).astype(np.int32) for part in plain_table(50))
-    order, weights = np.arange(n_visits)[::-1], np.arange(50)
+    X, y = (np.round(10 * part).astype(np.int32) for part in plain_table(5000))
+    order, weights = np.arange(n_visits)[::-1], np.arange(5000) % 7
     result = run(minibatch_epoch, layout(X), y, order, 1e-5, 2, sample_weight=weights)
     assert_matches(result, X, y, order, 1e-5, 2, sample_weight=weights)
     with pytest.raises(ValueError, match="sample_weight must be finite"):
@@ -127,9 +127,9 @@ def test_a_few_rows_of_integers(layout, n_visits):
 
 @pytest.mark.parametrize("name", ["y", "coef", "intercept", "order", "eta", "sample_weight"])
 def test_a_short_call_names_an_array_with_too_many_axes(name):
-    X, y = plain_table(50)
+    X, y = plain_table(5000)
     given = {"y": y, "coef": np.zeros(7), "intercept": np.zeros(1), "order": np.arange(2)}
-    given |= {"eta": np.zeros(2), "sample_weight": np.ones(50)}
+    given |= {"eta": np.zeros(2), "sample_weight": np.ones(5000)}
     with pytest.raises(ValueError, match=f"^{name} must"):
         sgd_epoch(X, **given | {name: given[name][:, None, None]})
 
