@@ -29,9 +29,10 @@ from sklearn.model_selection import (
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.estimator_checks import parametrize_with_checks
-from support import one_hot_table, parameters_of, plain_table, raw_table
+from support import one_hot_table, parameters_of, plain_table, raw_table, text_table
 
 from fastsgd import SGDClassifier, SGDClassifierCV, SGDRegressor, SGDRegressorCV
+from fastsgd._batch import tuning
 from fastsgd._batch.path.iterative import IterativePath, SharedSample
 from fastsgd._design.column_matrix import COPIED_ENTRIES
 from fastsgd.losses import REGRESSION_LOSSES, get_loss
@@ -173,6 +174,14 @@ def test_small_path_has_exact_zeros_and_sees_a_large_pair():
     model = SGDClassifierCV(penalty="l1", standardize=False, alphas=[0.1, 1e-4])
     assert np.all(model.fit(pair, gap > 0.5).cv_scores_[1] > -0.2)
     assert not model.fit(pair[:, 1:], gap > 0.5).coef_path_[..., 1].any()
+
+
+def test_many_classes_are_solved_in_waves(monkeypatch):
+    X, labels = text_table(300, 200, 20)
+    model = SGDClassifierCV("log_loss", alphas=[1e-2, 1e-3], cv=2, tol=1e-8)
+    together = model.fit(X, labels).cv_scores_
+    monkeypatch.setattr(tuning, "WAVE_VALUES", 0)
+    assert_allclose(model.fit(X, labels).cv_scores_, together, rtol=1e-4)
 
 
 def test_folds_share_dual_coordinate_ascent():

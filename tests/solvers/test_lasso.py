@@ -45,6 +45,16 @@ def test_proximal_step_meets_the_optimality_conditions(seed, n, d, ridge, odd_sh
         assert np.all(point[positive] >= 0)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_rows_with_next_to_no_curvature_admit_no_more_weights_than_rows(seed):
+    generator = np.random.default_rng(seed)
+    vectors = generator.normal(size=(60, 5)) * [1, 1, 1, 1e-10, 1e-10]
+    gradient, thresholds = vectors @ generator.normal(size=5), np.full(60, 1e-13)
+    point = MetricProx(RootMetric(vectors), np.ones(60))(np.zeros(60), gradient, thresholds)
+    assert np.count_nonzero(point) <= 5
+    assert_allclose(gradient + vectors @ (point @ vectors), 0, atol=1e-5)
+
+
 @pytest.mark.parametrize("l1_ratio", [1.0, 0.1])
 @pytest.mark.parametrize("loss", ["squared_error", "multinomial"])
 def test_wide_table_with_about_as_many_weights_as_rows(loss, l1_ratio):

@@ -15,6 +15,7 @@ from fastsgd._batch.newton.proximal_kernels import combine_rows, drop_columns
 from fastsgd._jit.compilation import Array
 
 _LEAST_PIVOT = 1e-6  # Below it, a factor of a Gram matrix has fewer than four digits left.
+_PROJECTIONS = 3  # Each gains five digits or more, even on the worst factor that is kept.
 _LEAST_RIDGE = 1e-6  # Woodbury's identity loses up to twice these digits.
 
 
@@ -95,10 +96,10 @@ class UpdatedCholesky:
             new = rest
         if not len(new):
             return new
-        corner, order = qr(
-            self.null_directions(new)[1], mode="r", pivoting=True, check_finite=False
-        )
-        rank = np.count_nonzero(corner.diagonal() ** 2 > NULL_CURVATURE)
+        remainders = self.null_directions(new)[1]
+        corner, order = qr(remainders, mode="r", pivoting=True, check_finite=False)
+        pivots = corner.diagonal()[: max(len(remainders) - len(self.active), 0)]
+        rank = np.count_nonzero(pivots**2 > NULL_CURVATURE)
         if rank:
             active, self.active = np.append(self.active, new[order[:rank]]), new[:0]
             upper = np.linalg.qr(self._roots(active).T, mode="r")
@@ -135,7 +136,7 @@ class UpdatedCholesky:
         roots, size = self._roots(np.append(self.active, new)), len(self.active)
         directions, remainders = np.zeros((len(self._ridge), len(new))), roots[size:].T
         directions[new] = np.eye(len(new))
-        for _ in range(2):
+        for _ in range(_PROJECTIONS):
             change = self.solve(roots[:size] @ remainders)
             remainders = remainders - roots[:size].T @ change
             directions[self.active] -= change

@@ -1,8 +1,9 @@
 """The path for any loss: each alpha starts from the last, and the folds share their passes."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from fastsgd._batch.newton.preconditioners.base import Preconditioner
 from fastsgd._batch.newton.preconditioners.building import Builder
 from fastsgd._batch.options import AutomaticOptions, Method, Verdict
 from fastsgd._batch.path.folds import Fold, outputs_by_loss
+from fastsgd._batch.sdca.group_kernel import LANES
 from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.objective import Iterate, Moments
@@ -66,13 +68,19 @@ class IterativePath:
         samples = [SharedSample() for _ in range(dataset.n_outputs)]
         solutions: dict[tuple[int, int], _Solution] = {}
         for alpha in alphas:
-            tasks = {}
-            for number, assembly in self._assemblies(alpha):
+            assemblies = list(self._assemblies(alpha))
+            # Many classes on many folds would hold too many values for each row at once.
+            n_problems = sum(assembly.n_problems for _, assembly in assemblies)
+            keeps_rows = assemblies[0][1].costs.fits_in_one_wave(n_problems)
+            waves = defaultdict[Any, dict](dict)
+            for number, assembly in assemblies:
                 _share_samples(assembly, samples, self._options.seed)
                 for k, output in enumerate(assembly.outputs[: assembly.n_problems]):
-                    task = self._solve(assembly, k, solutions.pop((number, output), None))
-                    tasks[number, output] = self._folds[number].own(task)
-            solutions = dict(zip(tasks, run(dataset.source, tasks.values()), strict=True))
+                    task = self._solve(assembly, k, solutions.get((number, output)), keeps_rows)
+                    wave = None if keeps_rows else (number, k // (LANES * dataset.table.n_threads))
+                    waves[wave][number, output] = self._folds[number].own(task)
+            for tasks in waves.values():
+                solutions.update(zip(tasks, run(dataset.source, tasks.values()), strict=True))
             models = np.vstack([solutions[key].model for key in sorted(solutions)])
             yield models.reshape(len(self._folds), dataset.n_outputs, -1)
 
@@ -83,13 +91,17 @@ class IterativePath:
                 own = Problem(loss, problem.penalty.times(alpha), problem.fit_intercept)
                 yield number, Assembly(fold.training, own, self._options, outputs)
 
-    def _solve(self, assembly: Assembly, k: int, last: _Solution | None) -> Task[_Solution]:
+    def _solve(
+        self, assembly: Assembly, k: int, last: _Solution | None, keeps_rows: bool
+    ) -> Task[_Solution]:
         penalty, solver = assembly.objective.penalty, (yield from self._solver(assembly, k, last))
         for _ in range(self._max_epochs):
             yield from solver.epoch()
             if solver.verdict is not Verdict.GO_ON:
                 break
         self.converged &= solver.verdict is Verdict.CONVERGED
+        if not keeps_rows:
+            return _Solution(solver.model, penalty, None, None)
         return _Solution(solver.model, penalty, solver.duals, getattr(solver, "point", None))
 
     def _solver(self, assembly: Assembly, k: int, last: _Solution | None) -> Task[ProblemSolver]:
