@@ -19,6 +19,7 @@ _SETTLED = 3e-4  # A round that changes the expected loss by a smaller share is 
 _NEWTON_SETTLED = 0.005  # Likewise a Newton step: the penalty needs only the size of the model.
 # Under a weaker penalty, rounding errors in collinear columns would pass for large coefficients.
 _WEAKEST_START = 1e3 * ROUNDING
+_LEAST_OF_WEAK = 1e-5  # Repeated rows of a wide table seem free of noise, but need some penalty.
 _MOST_SPLITS = 4  # Each finds the columns that the noise of the last one hid.
 _MOST_RIDGE = 1e4  # This many times the curvature leaves a coefficient as good as none.
 
@@ -98,8 +99,9 @@ def _next_penalty(
 
 def _bounded(l2: Array, quadratic: Quadratic) -> Array:
     columns, unit = quadratic.columns, quadratic.curvature * quadratic.columns.squared_unit
-    least = np.maximum(_odds_of_new_level(columns) / quadratic.n_rows, ROUNDING * columns.sizes)
-    return np.clip(l2, least * unit, _MOST_RIDGE * unit)
+    weak = weak_penalty(columns, quadratic.n_rows, ROUNDING / _LEAST_OF_WEAK) * quadratic.curvature
+    least = np.maximum(_odds_of_new_level(columns) / quadratic.n_rows * unit, _LEAST_OF_WEAK * weak)
+    return np.clip(l2, least, _MOST_RIDGE * unit)
 
 
 def _odds_of_new_level(columns: Columns) -> Array:
