@@ -17,9 +17,9 @@ from fastsgd.losses import get_loss
 # Of the commonest classes, the few that the columns explain best stand for all.
 _RANKED_CLASSES, _SEARCHED_CLASSES = 32, 3
 _LEAST_LOG_ODDS = 0.1  # Any group of columns may add this much variance to the log odds.
-# On words, pixels and embeddings these predict best. A loss that is flat beyond its margin
-# needs less, since it does not push rows that are already right.
-_USUAL_LOG_ODDS, _USUAL_WITH_MARGIN = 24.0, 10.0
+_USUAL_LOG_ODDS = 24.0  # Words, pixels and embeddings predict best with this much.
+# A loss that is flat beyond its margin predicts best under this many times the penalty.
+_WITH_MARGIN = 2.4
 
 
 def for_all_classes(
@@ -28,14 +28,14 @@ def for_all_classes(
     """Return L1 and L2 strengths: those of the log loss, carried over to the problem's."""
     n_rows, is_number = dataset.targets.effective_rows, columns.groups == 0
     is_bulk = (is_number | columns.is_level) & (np.count_nonzero(is_number) > FEW_NUMBERS)
-    log_odds = _USUAL_WITH_MARGIN if problem.loss.is_piecewise else _USUAL_LOG_ODDS
-    l2 = columns.sizes @ is_bulk / log_odds / n_rows * columns.squared_unit
+    l2 = columns.sizes @ is_bulk / _USUAL_LOG_ODDS / n_rows * columns.squared_unit
     l1 = np.sqrt(2 * l2 / n_rows)  # A Laplace distribution of the same variance.
     if not is_bulk.all():
         l1[~is_bulk], l2[~is_bulk] = _for_log_loss(dataset, problem, columns.only(~is_bulk), spread)
     # How the loss compares at a margin of zero, where the log loss is log(2) with a slope of 1/2.
     slope = 2 * abs(problem.loss.derivative(1.0, 0.0)) or 1.0
     height = problem.loss.value(1.0, 0.0) / math.log(2) or 1.0
+    l2 *= _WITH_MARGIN if problem.loss.is_piecewise else 1.0
     return np.array([l1 * slope, l2 * slope**2 / height])
 
 
