@@ -29,7 +29,7 @@ from sklearn.model_selection import (
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.estimator_checks import parametrize_with_checks
-from support import one_hot_table, parameters_of, plain_table, raw_table, text_table
+from support import one_hot_table, parameters_of, plain_table, raw_table
 
 from fastsgd import SGDClassifier, SGDClassifierCV, SGDRegressor, SGDRegressorCV
 from fastsgd._batch import tuning
@@ -177,7 +177,7 @@ def test_small_path_has_exact_zeros_and_sees_a_large_pair():
 
 
 def test_many_classes_are_solved_in_waves(monkeypatch):
-    X, labels = text_table(300, 200, 20)
+    X, labels = plain_table(300)[0], np.arange(300) % 20
     model = SGDClassifierCV("log_loss", alphas=[1e-2, 1e-3], cv=2, tol=1e-8)
     together = model.fit(X, labels).cv_scores_
     monkeypatch.setattr(tuning, "WAVE_VALUES", 0)

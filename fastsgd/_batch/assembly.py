@@ -51,7 +51,7 @@ class SDCAThenNewton:
     def _is_spent(self) -> bool:
         costs, most_passes, may_run_out = self._costs, self._most_passes, True
         if costs.problem.penalty.has_l1:  # What Newton's method costs follows the support.
-            working_set = 2 * np.count_nonzero(self.model)
+            working_set = 2 * int(np.count_nonzero(self.model))
             most_passes *= newton_cost(costs, working_set) / newton_cost(costs)
             may_run_out = working_set <= tuning.MOST_FACTORED
         return self.n_passes > most_passes or (may_run_out and self._epochs_left <= 0)

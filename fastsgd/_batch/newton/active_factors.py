@@ -102,17 +102,14 @@ class UpdatedCholesky:
         rank = np.count_nonzero(pivots**2 > NULL_CURVATURE)
         if rank:
             active, self.active = np.append(self.active, new[order[:rank]]), new[:0]
-            upper = np.linalg.qr(self._roots(active).T, mode="r")
+            upper = np.asarray(np.linalg.qr(self._roots(active).T, mode="r"))
             self._extend(active, np.empty((0, len(active))), upper)
         return new[order[rank:]]
 
     def renumber(self, metric: Metric, places: Array) -> None:
         """Go on in another metric without ridge, which has the old coordinates at these places."""
-        self._metric, self._ridge, self.active = (
-            metric,
-            np.zeros(len(metric.root.vectors)),
-            places[self.active],
-        )
+        self._metric, self._ridge = metric, np.zeros(len(metric.root.vectors))
+        self.active = places[self.active]
 
     def drop(self, places: Array) -> None:
         """Remove some entries of ``active``, given in order."""
@@ -174,18 +171,9 @@ class UpdatedWoodbury:
 
     def __init__(self, metric: RootMetric, ridge: Array) -> None:
         self._vectors, self._ridge = metric.vectors, ridge
-        self._inverse_ridge = np.where(self._is_held(ridge), 1 / ridge, 0.0)
+        self._inverse_ridge = np.where(ridge > _LEAST_RIDGE, 1 / ridge, 0.0)
         self._among_rows = np.eye(self._vectors.shape[1], order="F")
         self.active = np.empty(0, np.intp)
-
-    @staticmethod
-    def _is_held(ridge: Array) -> Array:
-        return ridge > _LEAST_RIDGE
-
-    @classmethod
-    def suits(cls, metric: Metric, ridge: Array) -> bool:
-        is_wide = isinstance(metric, RootMetric) and len(ridge) > 2 * metric.vectors.shape[1]
-        return is_wide and np.count_nonzero(~cls._is_held(ridge)) <= 1
 
     def append(self, new: Array) -> Array:
         self._update(new, 1.0)
@@ -222,3 +210,11 @@ class UpdatedWoodbury:
         factors = np.zeros(len(self._ridge))
         factors[self.active] = weights
         return _combination(self._vectors, factors)
+
+
+def empty_factor(metric: Metric, ridge: Array) -> UpdatedCholesky | UpdatedWoodbury:
+    """Return the kind of factor that suits a matrix, with no coordinate active."""
+    has_ridge = np.count_nonzero(ridge <= _LEAST_RIDGE) <= 1
+    if has_ridge and isinstance(metric, RootMetric) and len(ridge) > 2 * metric.vectors.shape[1]:
+        return UpdatedWoodbury(metric, ridge)
+    return UpdatedCholesky(metric, ridge)

@@ -6,7 +6,12 @@ Coordinate descent would crawl on collinear columns.
 
 import numpy as np
 
-from fastsgd._batch.newton.active_factors import Metric, UpdatedCholesky, UpdatedWoodbury
+from fastsgd._batch.newton.active_factors import (
+    Metric,
+    UpdatedCholesky,
+    UpdatedWoodbury,
+    empty_factor,
+)
 from fastsgd._batch.newton.preconditioners.base import NULL_CURVATURE
 from fastsgd._jit.compilation import Array
 
@@ -24,6 +29,10 @@ class MetricProx:
     singular, the weights with a kink that are not zero have independent columns, and those
     without one move as little as they can. Each call starts from the last answer.
     """
+
+    _factor: UpdatedCholesky | UpdatedWoodbury
+    _signs: Array  # Those that the active weights must keep; zero if they have no kink.
+    _null_moves: Array  # An orthonormal basis of the moves of such weights that P does not feel.
 
     def __init__(
         self,
@@ -49,7 +58,7 @@ class MetricProx:
             self._settle(slopes, rounding)
             if len(admitted):
                 # Where few of the last newcomers stayed, more of them would be wasted work.
-                room = 2 * np.count_nonzero(point[admitted])
+                room = 2 * int(np.count_nonzero(point[admitted]))
                 # If none did, their slopes were rounding, until the point moves again.
                 is_barred = is_free if room else is_barred | np.isin(range(len(point)), admitted)
             room = max(_FIRST_ADMISSION, min(room, len(self._factor.active) // 2))
@@ -76,10 +85,11 @@ class MetricProx:
 
     def _factor_support(self, is_free: Array) -> None:
         """Factor the free weights, then the others of the guess. Dependent ones go to zero."""
-        point, metric, ridge = self._point, self._metric, self._ridge
-        kind = UpdatedWoodbury if UpdatedWoodbury.suits(metric, ridge) else UpdatedCholesky
-        self._factor, self._is_free = kind(metric, ridge), is_free
-        self._null_moves = np.zeros((len(point), 0))  # Orthonormal, and among the free weights.
+        point, self._is_free = self._point, is_free
+        self._factor, self._null_moves = (
+            empty_factor(self._metric, self._ridge),
+            np.zeros((len(point), 0)),
+        )
         if len(dependent := self._factor.append_all(np.flatnonzero(is_free))):
             directions = self._cholesky.null_directions(dependent)[0]
             self._null_moves = np.linalg.qr(directions)[0] * is_free[:, None]

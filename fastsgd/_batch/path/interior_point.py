@@ -8,7 +8,7 @@ each row and ramp of the loss, and under L1 for each column. Its excess e is lin
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,7 +33,7 @@ _SIDES = np.array([1.0, -1.0])[:, None]  # How u moves its distances from the lo
 
 def suits_interior_point(dataset: Dataset, problem: Problem) -> bool:
     ramps, n_rows = problem.loss.ramps, dataset.n_rows
-    is_bounded = bool(ramps) and np.isfinite(ramps).all() and not problem.penalty.has_signs
+    is_bounded = bool(ramps and np.isfinite(ramps).all()) and not problem.penalty.has_signs
     return is_bounded and n_rows <= _MOST_ROWS and n_rows * dataset.width**2 <= _MOST_PRODUCTS
 
 
@@ -49,8 +49,8 @@ class _Batch(NamedTuple):
     slacks: Array  # The distances of u from its two bounds.
     multipliers: Array  # Those of the two bounds.
 
-    def only(self, kept: Array) -> Self:
-        return self._make(field[kept] for field in self)
+    def only(self, kept: Array) -> "_Batch":
+        return _Batch(*(field[kept] for field in self))
 
 
 class InteriorPointPath(IterativePath):
@@ -62,7 +62,7 @@ class InteriorPointPath(IterativePath):
             weights = self._solved(loss, outputs, alphas)
             models[:, outputs, :, : weights.shape[-1]] = weights
         # Rounding can defeat the normal equations. The other methods keep more digits.
-        is_solved = np.isfinite(models).all(axis=(0, 1, 3))
+        is_solved = np.isfinite(models.sum(axis=(0, 1, 3)))
         self.converged, others = True, super().models(alphas[~is_solved])
         for k in range(len(alphas)):
             yield models[:, :, k] if is_solved[k] else next(others)
@@ -105,14 +105,15 @@ class _SaddlePoints:
         shares = dataset.table.shares(rows, 1 / dataset.targets.weight)
         y, baseline = dataset.table.targets(output, rows), Baseline(dataset, problem, output)
         penalty = problem.penalty.over(dataset, problem.fit_intercept)
-        offsets = [np.zeros(self._n_lasso), *[(r.shift - r.sign * y) * (shares > 0) for r in ramps]]
-        offsets, gains = np.concatenate(offsets), [(r.sign or -y) * (shares > 0) for r in ramps]
+        zeros, counts = np.zeros(self._n_lasso), shares > 0
+        offsets = np.concatenate(
+            [zeros, *[(ramp.shift - ramp.sign * y) * counts for ramp in ramps]]
+        )
+        gains = [(ramp.sign or -y) * counts for ramp in ramps]
         shares = np.concatenate([np.full(self._n_lasso, 1 / len(rows)), *[shares] * len(ramps)])
         weights = np.append(np.zeros(dataset.width - 1), baseline.intercepts)[: self._width]
         slacks = np.tile((self._high - self._low) / 2, (2, 1))
-        excesses = offsets + np.concatenate([np.zeros(self._n_lasso), *gains]) * (
-            self.terms @ weights
-        )
+        excesses = offsets + np.concatenate([zeros, *gains]) * (self.terms @ weights)
         typical_loss = baseline.typical_loss or 1.0
         floor = baseline.typical_margin * np.sqrt(baseline.squared_slope) or 1.0
         multipliers = np.maximum(-_SIDES * excesses, 0.0) + floor / slacks

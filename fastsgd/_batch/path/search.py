@@ -123,7 +123,7 @@ class Search:
 
     def _scored(self, alphas: Array) -> ScoredPath:
         dataset, converged = self.dataset, True
-        models, scores = [], []
+        models, scores = list[Array](), list[Array]()
         n_scored = min(_SCORED_ENTRIES // dataset.width, _SCORED_OUTPUTS) // dataset.n_outputs + 1
         for folds, path in self._groups():
             steps, parts = self._counted(path.models(alphas)), []
