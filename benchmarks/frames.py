@@ -109,7 +109,8 @@ def track_memory_with_gaps(case: str) -> Figure:
     copied = 0.0
     if "pandas" not in case:  # tracemalloc does not see these libraries turn nulls to NaN.
         copied = 5 * 8 * _N_ROWS / 1e6
-    return Figure(_peak_megabytes(lambda: SGDRegressor().fit(frame, y)) + copied)
+    traced = _peak_megabytes(lambda: SGDRegressor().fit(frame, y))
+    return Figure(traced + copied, f"{traced:.0f} MB traced, {copied:.0f} MB reckoned for nulls")
 
 
 @cache

@@ -138,7 +138,9 @@ def test_each_mode_predicts_as_least_squares_on_those_columns(mode):
     else:
         model.fit(FRAME, y)
     assert model.coef_names_.tolist() == list(TABLE)
-    assert_allclose(pickle.loads(pickle.dumps(model)).predict(FRAME), EXACT, atol=1e-4)
+    saved = pickle.dumps(model)
+    assert b"fastsgd._" not in saved
+    assert_allclose(pickle.loads(saved).predict(FRAME), EXACT, atol=1e-4)
 
 
 def test_later_rows_add_their_coefficients_at_the_end():
