@@ -1,7 +1,7 @@
 """Checked rows that are in memory together."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,6 @@ class Block:
     index: int = 0  # its place in the source, which seeds its random choices
     n_threads: int = 1
     names: Any = None  # of the columns, for error messages
-    centre: Array = field(default_factory=lambda: NO_VALUES)  # subtracted from dense rows
     # The columns that hold plain numbers, in order. Each other one belongs to a level of a frame.
     number_columns: Array | None = None  # None if there are no levels
 

@@ -13,7 +13,6 @@ from fastsgd._design.label_matrix import LabelMatrix
 from fastsgd._input.inputs import read_numbers
 from fastsgd._input.labels import read_labels, weights_of_classes
 from fastsgd._jit.compilation import Array
-from fastsgd._jit.matrices import as_contiguous
 from fastsgd.losses import Loss
 
 _FEW_CLASSES = 20  # So many may well have a row each, as in a small example.
@@ -57,13 +56,6 @@ class Values:
         self.check_same(self.of(block))
         loss.check_targets(block.y[block.weights > 0] if len(block.weights) else block.y)
         return block
-
-    def select(self, block: Block, output: int, loss: Loss) -> Block:
-        if block.y.size != self.n_outputs * len(block.y):
-            self.check_same(self.of(block))
-        y = block.y if block.y.ndim == 1 else as_contiguous(block.y[:, output], np.float64)
-        loss.check_targets(y[block.weights > 0] if len(block.weights) else y)
-        return block if y is block.y else replace(block, y=y)
 
     def score_terms(self, block: Block, predictions: Array) -> list[Array]:
         y, weights = block.y.reshape(len(block.y), -1), _weights_of(block)
@@ -162,23 +154,14 @@ class Labels:
 
     def encode(self, block: Block, loss: Loss) -> Block:
         """Return the weighted block, with y as -1 and 1 for two classes, else as class numbers."""
-        if self.n_outputs == 1:
-            return self.select(block, 0, loss)
-        numbers, weights = self._numbers(block.y), block.weights
+        numbers, weights = None, block.weights
+        if self.n_outputs > 1 or self.class_weights is not None:
+            # In range even for the new label of a stream that changed, which the pass refuses.
+            numbers = np.searchsorted(self.classes[:-1], block.y)
         if self.class_weights is not None:
             weights = _weights_of(block) * self.class_weights[numbers]
-        return replace(block, y=numbers, weights=weights)
-
-    def select(self, block: Block, output: int, loss: Loss) -> Block:
-        positive = self.classes[-1 if self.n_outputs == 1 else output]
-        weights = block.weights
-        if self.class_weights is not None:
-            weights = _weights_of(block) * self.class_weights[self._numbers(block.y)]
-        return replace(block, y=np.where(block.y == positive, 1.0, -1.0), weights=weights)
-
-    def _numbers(self, labels: Array) -> Array:
-        # In range even for the new label of a stream that changed, which the pass then refuses.
-        return np.searchsorted(self.classes[:-1], labels)
+        y = numbers if self.n_outputs > 1 else np.where(block.y == self.classes[1], 1.0, -1.0)
+        return replace(block, y=y, weights=weights)
 
     def score_terms(self, block: Block, predictions: Array) -> list[Array]:
         weights = _weights_of(block)
@@ -212,9 +195,6 @@ class MultiLabels:
     def encode(self, block: Block, loss: Loss) -> Block:
         """Return the block as it is: its y stays a `LabelMatrix`."""
         return block
-
-    def select(self, block: Block, output: int, loss: Loss) -> Block:
-        return replace(block, y=block.y.signs(output))
 
     def score_terms(self, block: Block, predictions: Any) -> list[Array]:
         """A row is right if all its labels are."""

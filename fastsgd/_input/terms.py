@@ -133,12 +133,7 @@ class Number:
         return {self.place: "", **_gap_labels(self.missing)}
 
     def saved(self) -> dict[str, Any]:
-        return {
-            "kind": self.kind,
-            "place": self.place,
-            "mean": [*self.mean],
-            "missing": self.missing,
-        }
+        return {name: getattr(self, name) for name in self.__slots__} | {"mean": [*self.mean]}
 
     @classmethod
     def restored(cls, saved: dict[str, Any]) -> Self:
