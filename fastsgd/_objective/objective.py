@@ -91,7 +91,8 @@ class Objective:
 
     def at(self, snapshot: Snapshot, moments: Moments | None = None) -> Task[Iterate]:
         """Make a pass. It measures the moments too, unless they are given."""
-        answer = yield Gradient(snapshot, moments is None)
+        answer = yield (request := Gradient(snapshot, moments is None))
+        snapshot = replace(snapshot, curvatures=request.curvatures)
         exact, smoothed, squared_slope, gap = answer.totals.tolist()
         model = snapshot.model
         gradient, *measured = answer.sums.reshape(-1, *model.shape)
@@ -124,20 +125,6 @@ class Objective:
     def constant_loss(self, datafit: Datafit, intercepts: Array) -> Task[float]:
         """Return the loss of a model without coefficients, which needs no X."""
         return float((yield from self.total(partial(_constant_loss, datafit, intercepts))))
-
-    def with_curvatures(self, snapshot: Snapshot) -> Snapshot:
-        """Work out the curvatures once, if the margins are at hand."""
-        if snapshot.margins is None or snapshot.curvatures is not None:
-            return snapshot
-        table, margins = self.dataset.table, snapshot.margins
-        curvatures = np.empty_like(margins)
-
-        def note(rows: RowSet, terms: Terms) -> float:
-            curvatures[:, rows] = terms.curvatures
-            return 0.0
-
-        sum_over_terms(table, snapshot.datafit, len(margins), lambda rows: margins[:, rows], note)
-        return replace(snapshot, curvatures=curvatures)
 
 
 def sum_over_terms(

@@ -32,6 +32,9 @@ class Snapshot:
         known = self.margins is not None or self.curvatures is not None
         return not (known or self.datafit.loss.constant_hessian)
 
+    def under(self, datafit: Datafit) -> "Snapshot":
+        return self if datafit is self.datafit else Snapshot(datafit, self.model, self.margins)
+
     def curvatures_of(self, table: Table, rows: RowSet, margins: Array | None = None) -> Array:
         if self.curvatures is not None:
             return self.curvatures[:, rows]
@@ -56,7 +59,10 @@ class Margins(Request):
 
 
 class Gradient(Request):
-    """The totals of the loss and its gradient; with moments, also X' h and (X^2)' h."""
+    """The totals of the loss and its gradient; with moments, also X' h and (X^2)' h.
+
+    If the margins are at hand, it also fills ``curvatures``.
+    """
 
     def __init__(
         self, snapshot: Snapshot, with_moments: bool, batch: Minibatch | None = None
@@ -66,10 +72,14 @@ class Gradient(Request):
         self.vectors = model if snapshot.margins is None else model[:0]
         self.n_squared = len(model) * with_moments
         self.n_linear = len(model) + self.n_squared
+        is_whole = snapshot.margins is not None and batch is None
+        self.curvatures = np.empty_like(snapshot.margins) if is_whole else None
 
     def respond(self, table: Table, rows: RowSet, products: Array) -> tuple[Array, list[Array]]:
         datafit, margins = self._snapshot.datafit, self._snapshot.margins
         terms = datafit.terms(table, rows, products if margins is None else margins[:, rows])
+        if self.curvatures is not None:
+            self.curvatures[:, rows] = terms.curvatures
         moments = [datafit.diagonal(terms.curvatures)] * 2 if self._with_moments else []
         return terms.totals, [terms.slopes, *moments]
 
@@ -183,7 +193,7 @@ class AfterStep(Request):
         datafit, known = self._snapshot.datafit, self._snapshot.margins
         changes, margins = products[: self.n_squared], products[self.n_squared :]
         margins = margins if known is None else np.ascontiguousarray(known[:, rows])
-        curvatures = datafit.terms(table, rows, margins).curvatures
+        curvatures = self._snapshot.curvatures_of(table, rows, margins)
         diagonal, bends = datafit.diagonal(curvatures), datafit.bends(curvatures, changes)
         totals, slopes, lasts = datafit.after_step(table, rows, margins, changes, diagonal)
         totals = np.append(totals, [np.sum(bends * ~lasts), bends.sum()])

@@ -6,28 +6,35 @@ They multiply by the true Hessian, so they find whatever the preconditioner has 
 import numpy as np
 
 from fastsgd._batch.newton.preconditioners.base import Preconditioner
-from fastsgd._jit.compilation import Array
-from fastsgd._objective.objective import Objective
+from fastsgd._objective.objective import Iterate, Objective
 from fastsgd._objective.passes import Task
-from fastsgd._objective.requests import Snapshot
+from fastsgd._objective.tolerance import EPSILON
+
+_GRADIENT_ERROR = 16 * EPSILON  # relative to the terms that it sums
 
 
 class ConjugateGradients:
     """At every iteration, g' H^-1 g = ``decrement`` + r' H^-1 r for the residual r."""
 
     def __init__(
-        self,
-        objective: Objective,
-        snapshot: Snapshot,
-        preconditioner: Preconditioner,
-        gradient: Array,
+        self, objective: Objective, point: Iterate, preconditioner: Preconditioner
     ) -> None:
-        self._objective, self._snapshot, self._preconditioner = objective, snapshot, preconditioner
-        self.move, self.residual = np.zeros_like(gradient), -gradient
+        self._objective, self._snapshot = objective, point.snapshot
+        self._preconditioner = preconditioner
+        # The rounding error of a gradient, in the same measure as a residual.
+        rounding = _GRADIENT_ERROR**2 * point.gradient.size * point.squared_slope
+        self._rounding = rounding / point.moments.total.max()
+        self.move, self.residual = np.zeros_like(point.gradient), -point.gradient
         self.direction = preconditioner.solve(self.residual)
         self.residual_size = float(np.vdot(self.residual, self.direction))  # r' P^-1 r
         self.decrement = self.last_gain = 0.0
         self.n_iterations = 0
+
+    def bound_on_the_rest(self) -> float:
+        """Return how large r' H^-1 r may be; zero once the residual is rounding."""
+        if self.residual_size <= self._rounding:
+            return 0.0
+        return self._preconditioner.decrement_bound(self.residual)
 
     def iterate(self) -> Task[None]:
         product = yield from self._objective.hessian_product(self._snapshot, self.direction)

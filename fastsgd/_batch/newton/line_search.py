@@ -46,7 +46,8 @@ class Line:
 
     def trial(self, length: float) -> Task[Trial]:
         start, changes, margins = self.start, self.changes, self.start.snapshot.margins
-        if changes is None or margins is None:
+        is_likely = length == 1 and not start.datafit.loss.is_piecewise  # Its pass will be needed.
+        if changes is None or margins is None or is_likely:
             moments = start.moments if start.datafit.loss.constant_hessian else None
             point = yield from self.objective.at(self.snapshot_at(length), moments)
             return self._measured(length, point, side=-1)

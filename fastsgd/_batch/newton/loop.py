@@ -176,7 +176,7 @@ class Newton:
             move -= (self.model + move).mean(axis=0) * (penalty.free & ~penalty.has_kink)
 
     def _restart(self, datafit: Datafit) -> Task[None]:
-        self.point = yield from self._objective.at(replace(self.point.snapshot, datafit=datafit))
+        self.point = yield from self._objective.at(self.point.snapshot.under(datafit))
         yield from self._find_step()
 
     def _step_ends_the_fit(self) -> bool:
@@ -200,20 +200,23 @@ class Newton:
         decrement = 0.0 if self._n_idle >= _STUCK else self._step.decrement
         sharper = gap > allowed / 2 and self._smoothing.sharper(snapshot, gap, decrement, allowed)
         if sharper:
-            snapshot, self._n_idle = replace(snapshot, datafit=sharper), 0
+            snapshot, self._n_idle = snapshot.under(sharper), 0
         self.point = replace(trial.point or self.point, snapshot=snapshot)
-        if sharper or not trial.point or self._smoothing.is_primal_dual:
+        lacks_curvatures = snapshot.margins is not None and snapshot.curvatures is None
+        if sharper or not trial.point or self._smoothing.is_primal_dual or lacks_curvatures:
             self.point = yield from self._objective.at(snapshot)
         return trial.length, gain
 
     def _search(self, noise: float) -> Task[tuple[Trial, Snapshot]]:
         move, changes = self._step.move, None
         if self.point.snapshot.margins is not None:
+            unneeded = replace(self.point.snapshot, curvatures=None)  # This frees their memory.
+            self.point = replace(self.point, snapshot=unneeded)
             changes = yield from self._objective.margins(move)
         line = Line(self._objective, self.point, move, changes)
         trial = yield from line_search(line, noise)
         snapshot = trial.point.snapshot if trial.point else line.snapshot_at(trial.length)
-        return trial, replace(snapshot, datafit=self._smoothing.after_step(line, trial))
+        return trial, snapshot.under(self._smoothing.after_step(line, trial))
 
     def _drop_leftovers(self) -> Task[None]:
         """A shortened step leaves small weights where the next one has exact zeros."""

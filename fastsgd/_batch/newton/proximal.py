@@ -49,9 +49,9 @@ class ProximalSteps:
         self, point: Iterate, small_enough: Callable[[float], float], last_length: float
     ) -> Task[Step]:
         costs = self._costs
-        snapshot = self._objective.with_curvatures(point.snapshot)
+        snapshot = point.snapshot
         if costs.cholesky(point.model.size) <= costs.first_budget:
-            self._boost, factor = 1.0, (yield from self._builder.at(point, snapshot))
+            self._boost, factor = 1.0, (yield from self._builder.at(point))
             assert isinstance(factor, Cholesky)
             return self._on_factor(point, factor, last_length)
         support = int(np.count_nonzero(point.model))

@@ -16,6 +16,7 @@ from fastsgd._objective.loss_kernels import Smoothing
 from fastsgd._objective.objective import Iterate, Moments, Objective, over_margins
 from fastsgd._objective.passes import Task
 from fastsgd._objective.requests import AfterStep, Snapshot
+from fastsgd._objective.tolerance import EPSILON
 
 _FIRST_HEIGHT, _LOWERING = 0.3, 8.0  # in typical losses; from one barrier to the next
 _PRIMAL_CENTRING = 0.2  # Without duals, a step must end this much nearer to the central path.
@@ -116,10 +117,13 @@ class Damped(Unsmoothed):
         )
 
     def after_step(self, line: Line, trial: Trial) -> Datafit:
+        if self._damping == _LEAST_DAMPING and trial.length >= _SHORT_STEP:
+            return line.start.datafit
         if trial.length < _SHORT_STEP:
             self._damping = min(max(_DAMPING_FACTOR * self._damping, _FIRST_DAMPING), 1.0)
         elif trial.length >= _FULL_STEP:
-            self._damping = max(self._damping / _DAMPING_FACTOR, _LEAST_DAMPING)
+            self._damping = self._damping / _DAMPING_FACTOR
+            self._damping = self._damping if self._damping > EPSILON else _LEAST_DAMPING
         return self._with_damping(line.start)
 
     def undamped(self, point: Iterate) -> Datafit | None:

@@ -16,15 +16,12 @@ from fastsgd._batch.options import AutomaticOptions, Method
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.objective import Iterate, Objective
 from fastsgd._objective.passes import Task
-from fastsgd._objective.requests import Snapshot
-from fastsgd._objective.tolerance import EPSILON
 
 # Away from the optimum, conjugate gradients stop with about this share of a step's gain left.
 _FORCING = 0.1
 _PATIENCE_GROWTH = 1.4  # from step to step. It binds only in fits longer than usual.
 _SAMPLED_ITERATIONS = 8  # A sample that needs more than these is too small.
 _SHORT_STEP = 0.5  # A shorter one casts doubt on the sample.
-_GRADIENT_ERROR = 16 * EPSILON  # relative to the terms that it sums
 _ITERATIONS_PER_COORDINATE = 4  # One would do but for rounding.
 
 
@@ -57,12 +54,8 @@ class LinearSteps:
         options: AutomaticOptions,
         keep: bool = False,
     ) -> None:
-        self._objective, self._costs, self._builder, self._options = (
-            objective,
-            costs,
-            builder,
-            options,
-        )
+        self._objective, self._costs = objective, costs
+        self._builder, self._options = builder, options
         self._keep, self._n_steps = keep, 0
         self._last_decrement, self._uses_minibatches = math.inf, costs.suits_svrg
 
@@ -74,14 +67,9 @@ class LinearSteps:
         if last_length < _SHORT_STEP and self._last_decrement < math.inf and not quadratic:
             # The sample may be at fault, or the loss may bend. Conjugate gradients can tell.
             self._uses_minibatches = False
-        snapshot = self._objective.with_curvatures(point.snapshot)
-        preconditioner = yield from self._builder.at(point, snapshot, self._keep)
+        preconditioner = yield from self._builder.at(point, self._keep)
         if not (preconditioner.exact or (preconditioner.sampled and self._uses_minibatches)):
-            return (
-                yield from self._by_conjugate_gradients(
-                    point, snapshot, preconditioner, small_enough
-                )
-            )
+            return (yield from self._by_conjugate_gradients(point, preconditioner, small_enough))
         move = -preconditioner.solve(point.gradient)
         decrement = max(-float(np.vdot(point.gradient, move)), 0.0)
         if preconditioner.exact:
@@ -112,33 +100,26 @@ class LinearSteps:
         return plain._replace(move=move, rate=rate) if np.vdot(point.gradient, move) < 0 else plain
 
     def _by_conjugate_gradients(
-        self,
-        point: Iterate,
-        snapshot: Snapshot,
-        preconditioner: Preconditioner,
-        small_enough: Callable[[float], float],
+        self, point: Iterate, preconditioner: Preconditioner, small_enough: Callable[[float], float]
     ) -> Task[Step]:
-        solver = ConjugateGradients(self._objective, snapshot, preconditioner, point.gradient)
-        # The rounding error of a gradient, in the same measure as a residual.
-        rounding = _GRADIENT_ERROR**2 * point.gradient.size * point.squared_slope
-        rounding /= point.moments.total.max()
+        """Iterate until the fit is shown to be done, the step is good, or the budget is spent."""
+        solver = ConjugateGradients(self._objective, point, preconditioner)
         while True:
-            found, is_solved = solver.decrement, solver.residual_size <= rounding
-            left = 0.0 if is_solved else preconditioner.decrement_bound(solver.residual)
-            if is_solved or found + left <= small_enough(0.0):
+            found, left = solver.decrement, solver.bound_on_the_rest()
+            shows_done = found + left <= small_enough(0.0)
+            is_needed, is_last = found > small_enough(0.0), left <= small_enough(found / 2) / 2
+            if shows_done or not left:
                 break
-            if found > small_enough(0.0) and (
-                left <= small_enough(found / 2) / 2
-                or self._is_good_step(point, solver, preconditioner, left)
-            ):
+            if is_needed and (is_last or self._is_good_step(point, solver, preconditioner, left)):
                 break
             if solver.n_iterations >= self._most_iterations(point, preconditioner):
                 self._builder.improve(preconditioner)
-                found = max(found, min(found + left, point.objective))  # The rest may be real.
-                return Step(solver.move, found, solver.decrement + left, Method.NEWTON_CG)
+                likely = max(found, min(found + left, point.objective))  # The rest may be real.
+                return Step(solver.move, likely, found + left, Method.NEWTON_CG)
             yield from solver.iterate()
-        move = solver.move if found else solver.direction
-        return Step(move, found or solver.residual_size, found + left, Method.NEWTON_CG)
+        if not found:  # Before any iteration, the preconditioner's own step is the best known.
+            return Step(solver.direction, solver.residual_size, left, Method.NEWTON_CG)
+        return Step(solver.move, found, found + left, Method.NEWTON_CG)
 
     def _is_good_step(
         self,

@@ -66,16 +66,18 @@ class Builder:
         else:
             self.budget *= tuning.GROWTH
 
-    def at(self, point: Iterate, snapshot: Snapshot, keep: bool = False) -> Task[Preconditioner]:
+    def at(self, point: Iterate, keep: bool = False) -> Task[Preconditioner]:
         """Return a preconditioner for this point: the one that was kept, if it still suits."""
         while self._is_building:
             yield None
         built, self.kept = self.kept, None
         if built is None or not built.carries_over(point.moments):
             built, self._is_building = None, True  # Two at once would double the memory.
-            built = yield from self._build(snapshot, point.moments)
+            built = yield from self._build(point.snapshot, point.moments)
             self._is_building = False
-        if keep or built.outlasts_a_step or snapshot.datafit.loss.constant_hessian:
+        # On sparse rows a sample costs several passes, and a step corrects it in any case.
+        keep |= built.sampled and self._costs.sparse and self._costs.suits_svrg
+        if keep or built.outlasts_a_step or point.datafit.loss.constant_hessian:
             self.kept = built
         return built
 
