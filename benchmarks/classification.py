@@ -1,28 +1,27 @@
 """Default fits of real text and images, beside the peers that people would otherwise use."""
 
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 from sklearn import linear_model, svm
 
-from benchmarks.support import corpora
 from benchmarks.support.classifiers import (
-    EXCESS,
     ONE_CLASS,
     all_classes,
+    judged,
+    on_real_data,
     one_class,
     seconds_to_excess,
     table,
+    warmed_up,
 )
 from benchmarks.support.clock import best_seconds, timed
-from benchmarks.support.figures import Figure, Target, ratio, skipped, tracker
+from benchmarks.support.figures import Figure, Target, ratio, tracker
 from benchmarks.support.fitting import estimator_for, model_of
 from benchmarks.support.memory import peak_megabytes
 from benchmarks.support.objective import Problem
-from benchmarks.support.optimum import excess
 from benchmarks.support.sizes import is_quick
 from fastsgd import SGDClassifier
 
@@ -33,64 +32,39 @@ _L1_STRENGTHS = {"100 weights": 1.5e-4, "5,000 weights": 3e-6}
 _CAP = 6  # A peer is cut off at this many times our time.
 
 
-def _on_real_data(function: Callable[[str], Figure]) -> Callable[[str], Figure]:
-    def measure(case: str) -> Figure:
-        if not (corpora.WORDNET.exists() and corpora.FASHION.exists()):
-            return skipped("needs the Debian packages named in benchmarks/support/corpora.py")
-        with warnings.catch_warnings(action="ignore"):  # Ours show in converged_.
-            return function(case)
-
-    measure.__name__, measure.__doc__ = function.__name__, function.__doc__
-    return measure
-
-
 def _cases(tables: tuple[str, ...], target: Target) -> dict[str, Target]:
     return {f"{name}, {loss}": target for name in tables for loss in _LOSSES}
 
 
-def _judged(figure: Figure, model: Any, problem: Problem) -> Figure:
-    """A wrong answer is never fast. Of many classes, the problem's is the one that is checked."""
-    found = model_of(model)
-    reached = excess(problem, found if found.ndim == 1 else found[:, ONE_CLASS])
-    note = f"{figure.note}; {model.solver_}, excess {reached:.0e}"
-    return Figure(figure * (model.converged_ and reached <= EXCESS), note, figure.is_lower_bound)
-
-
-def _warmed_up(model: Any, X: Any, y: Any) -> Callable[[], Any]:
-    """Compile what a fit needs, on a part of the rows."""
-    model.fit(X[::7], y[::7])
-    return partial(model.fit, X, y)
-
-
 @tracker("ratio", _cases(("tfidf", "counts", "hashed"), Target(1)))
-@_on_real_data
+@on_real_data
 def track_two_classes(case: str) -> Figure:
     """One class of the glosses: the time of scikit-learn's `SGDClassifier` / ours"""
     problem = one_class(*case.split(", "))
     models = linear_model.SGDClassifier(problem.loss, random_state=0), estimator_for(problem)
     figure = ratio(*best_seconds(*(partial(model.fit, problem.X, problem.y) for model in models)))
-    return _judged(figure, models[1], problem)
+    return judged(figure, models[1], problem)
 
 
 @tracker("ratio", _cases(_MANY_CLASSES, Target(2)))
-@_on_real_data
+@on_real_data
 def track_all_classes(case: str) -> Figure:
     """All classes: the time of scikit-learn's `SGDClassifier` / ours"""
     name, loss = case.split(", ")
-    (X, y), ours = table(name), SGDClassifier(loss, random_state=0)
-    seconds, _ = timed(_warmed_up(ours, X, y))
+    (X, y), ours = table(name), SGDClassifier(loss, alpha=1e-4, random_state=0)
+    seconds, _ = timed(warmed_up(ours, X, y))
     figure = ratio(timed(linear_model.SGDClassifier(loss, random_state=0).fit, X, y)[0], seconds)
-    return _judged(figure, ours, one_class(name, loss))
+    return judged(figure, ours, one_class(name, loss))
 
 
 @tracker("ratio", _cases(_MANY_CLASSES, Target(at_most=1)))
-@_on_real_data
+@on_real_data
 def track_class_memory(case: str) -> Figure:
     """Memory of all classes / (3 x that of two + 16 bytes a row and class + 5 x `coef_`)"""
     name, loss = case.split(", ")
-    (X, y), model = table(name), SGDClassifier(loss, random_state=0)
-    two = peak_megabytes(_warmed_up(model, X, y == np.unique(y)[ONE_CLASS]))
-    many = peak_megabytes(_warmed_up(model, X, y))
+    (X, y), model = table(name), SGDClassifier(loss, alpha=1e-4, random_state=0)
+    two = peak_megabytes(warmed_up(model, X, y == np.unique(y)[ONE_CLASS]))
+    many = peak_megabytes(warmed_up(model, X, y))
     allowed = 3 * two + (16 * len(y) * len(model.classes_) + 5 * model.coef_.nbytes) / 1e6
     return Figure(many / allowed, f"{many:.0f} MB / {allowed:.0f} MB")
 
@@ -112,7 +86,7 @@ _SVM_CASES = [f"{name}, {peer}" for name in _SVM_TABLES for peer in ("liblinear"
 
 
 @tracker("ratio", dict.fromkeys(_SVM_CASES, Target(3)), needs=("rehline",))
-@_on_real_data
+@on_real_data
 def track_hinge(case: str) -> Figure:
     """Hinge loss on one class, to the same excess: an exact solver's time / ours"""
     name, peer = case.split(", ")
@@ -121,17 +95,20 @@ def track_hinge(case: str) -> Figure:
     (seconds,) = best_seconds(partial(ours.fit, problem.X, problem.y), repeats=2)
     peer_seconds, reached = seconds_to_excess(_svms(peer, problem), problem, _CAP * seconds)
     figure = Figure(peer_seconds / seconds, ratio(peer_seconds, seconds).note, not reached)
-    return _judged(figure, ours, problem)
+    return judged(figure, ours, problem)
 
 
-@tracker("ratio", {"fashion / 255": Target(5), "tfidf": Target(2)})
-@_on_real_data
+@tracker(
+    "ratio",
+    {"fashion / 255": Target(5), "pooled": Target(5), "tfidf": Target(2), "505 classes": Target(3)},
+)
+@on_real_data
 def track_multinomial(case: str) -> Figure:
     """Multinomial loss: the time of `LogisticRegression` / ours, to an objective no worse"""
     problem = all_classes(case)
     X, y, ours = problem.X, problem.y, estimator_for(problem)
     theirs = linear_model.LogisticRegression(C=1 / (problem.alpha * len(y)), max_iter=1000)
-    seconds, _ = timed(_warmed_up(ours, X, y))
+    seconds, _ = timed(warmed_up(ours, X, y))
     figure = ratio(timed(theirs.fit, X, y)[0], seconds)
     mine, peers = (problem.objective(model_of(model)) for model in (ours, theirs))
     return Figure(
@@ -141,7 +118,7 @@ def track_multinomial(case: str) -> Figure:
 
 
 @tracker("ratio", dict.fromkeys(_L1_STRENGTHS, Target(1)), needs=("skglm",))
-@_on_real_data
+@on_real_data
 def track_l1(case: str) -> Figure:
     """L1 log loss on the glosses, to the same excess: the better of liblinear and skglm / ours"""
     from skglm import SparseLogisticRegression
@@ -172,19 +149,19 @@ def track_l1(case: str) -> Figure:
     }
     best = min(times, key=lambda name: (not times[name][1], times[name][0]))
     note = f"{ratio(times[best][0], seconds).note}, {best}; {np.count_nonzero(ours.coef_)} weights"
-    return _judged(Figure(times[best][0] / seconds, note, not times[best][1]), ours, problem)
+    return judged(Figure(times[best][0] / seconds, note, not times[best][1]), ours, problem)
 
 
 @tracker(
     "ratio",
     dict.fromkeys(("tfidf, hinge", "tfidf, multinomial", "fashion / 255, log_loss"), Target(1)),
 )
-@_on_real_data
+@on_real_data
 def track_threads(case: str) -> Figure:
     """All classes: time on one thread / on two"""
     name, loss = case.split(", ")
     fits = [
-        _warmed_up(SGDClassifier(loss, n_jobs=n_jobs, random_state=0), *table(name))
+        warmed_up(SGDClassifier(loss, alpha=1e-4, n_jobs=n_jobs, random_state=0), *table(name))
         for n_jobs in (1, 2)
     ]
     return ratio(*best_seconds(*fits, repeats=1))

@@ -16,6 +16,7 @@ _MODULES = (
     "defaults",
     "shapes",
     "classification",
+    "classes",
     "rivals",
     "paths",
     "rows",

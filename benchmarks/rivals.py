@@ -25,6 +25,8 @@ _MATCHES = {
     ("poisson", "stochastic peers"): (_STOCHASTIC, 10),
     ("sparse", "liblinear"): (("liblinear-primal", "liblinear-dual"), 1),
     ("sparse", "SAGA"): (("saga",), 1),
+    ("sparse", "gradient descent"): (("gd",), 1),
+    ("insteval", "gradient descent"): (("gd",), 1),
     ("flights", "stochastic peers"): (_STOCHASTIC, 1),
     ("flights-sparse", "stochastic peers"): (_STOCHASTIC, 1),
     ("insteval", "stochastic peers"): (_STOCHASTIC, 1),

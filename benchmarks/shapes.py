@@ -24,7 +24,7 @@ def track_many_targets(case: str) -> Figure:
     X, rng = generated.correlated(_N_ROWS, _N_COLUMNS).X, np.random.default_rng(1)
     coef = rng.standard_normal((_N_COLUMNS, _N_TARGETS)) / (10 * X.std(axis=0))[:, None]
     Y = X @ coef + rng.standard_normal((_N_ROWS, _N_TARGETS))
-    models = Ridge(1e-4 * _N_ROWS), SGDRegressor(random_state=0)
+    models = Ridge(1e-4 * _N_ROWS), SGDRegressor(alpha=1e-4, random_state=0)
     figure = ratio(*best_seconds(*(partial(model.fit, X, Y) for model in models), repeats=5))
     exact, ours = (
         np.mean((m.predict(X) - Y) ** 2, axis=0) + 1e-4 * np.sum(m.coef_**2, axis=1) for m in models
@@ -45,7 +45,7 @@ def track_stream_reads(case: str) -> Figure:
 
     for n_classes in (10, 2):
         counts.append(0)
-        SGDClassifier(case, random_state=0).fit_stream(
+        SGDClassifier(case, alpha=1e-4, random_state=0).fit_stream(
             partial(source, ranks * n_classes // len(ranks))
         )
     return Figure(counts[0] / counts[1], f"{counts[0]} / {counts[1]}")
@@ -56,8 +56,8 @@ def track_quantile(case: str) -> Figure:
     """A quantile of flights: time / that of the squared loss"""
     problem = tables.flights()
     models = (
-        SGDRegressor("quantile", quantile=float(case), random_state=0),
-        SGDRegressor(random_state=0),
+        SGDRegressor("quantile", quantile=float(case), alpha=1e-4, random_state=0),
+        SGDRegressor(alpha=1e-4, random_state=0),
     )
     return ratio(
         *best_seconds(*(partial(model.fit, problem.X, problem.y) for model in models), repeats=5)
@@ -82,9 +82,15 @@ def _seconds_at_width(layout: str, loss: str, width: int) -> float:
         )
     signal = X @ rng.standard_normal(width)
     signal *= 2 / signal.std()
-    model, y = SGDClassifier(loss, random_state=0), rng.random(len(signal)) < expit(signal)
+    model, y = (
+        SGDClassifier(loss, alpha=1e-4, random_state=0),
+        rng.random(len(signal)) < expit(signal),
+    )
     if loss == "squared_error":
-        model, y = SGDRegressor(random_state=0), signal + rng.standard_normal(len(signal))
+        model, y = (
+            SGDRegressor(alpha=1e-4, random_state=0),
+            signal + rng.standard_normal(len(signal)),
+        )
     return best_seconds(partial(model.fit, X, y), repeats=2)[0]
 
 

@@ -62,6 +62,14 @@ COURSES = {
     "classes": Course(
         "Embeddings, 10 classes", partial(all_classes, "8k embeddings"), 1e-4, "lbfgs"
     ),
+    "pooled": Course("Pooled images, 10 classes", partial(all_classes, "pooled"), 1e-4, "lbfgs"),
+    "many-classes": Course("Text, 505 classes", partial(all_classes, "505 classes"), 1e-4, "lbfgs"),
+    "rare-class": Course(
+        "Text, one of 505 classes",
+        partial(one_class, "505 classes", "hinge"),
+        1e-4,
+        "liblinear-dual",
+    ),
     "stream": Course("Hashed stream", _hashed_stream, 1e-2, "sgd"),
 }
 

@@ -17,7 +17,7 @@ from fastsgd._batch.newton.preconditioners.building import Builder, Shared
 from fastsgd._batch.newton.proximal import ProximalSteps
 from fastsgd._batch.newton.smoothing import smoothing_for
 from fastsgd._batch.newton.steps import LinearSteps
-from fastsgd._batch.newton.warm_start import averaged_sgd
+from fastsgd._batch.newton.warm_start import averaged_sgd, sampled_rows
 from fastsgd._batch.options import AutomaticOptions, Method, Verdict
 from fastsgd._batch.plan import Plan, newton_cost, select, subsample_rows
 from fastsgd._batch.sdca.group import Group, GroupMember
@@ -245,7 +245,8 @@ class Assembly:
         model = penalty.nearest_allowed(model)
         if len(model) > 1:  # Moving all classes alike changes no probability.
             model -= model.mean(axis=0) * (penalty.free & ~penalty.has_kink)
-        if self.dataset.in_memory and not (loss.constant_hessian or subsample_rows(self.costs)):
+        is_read_quickly = subsample_rows(self.costs) and not self.dataset.sparse
+        if self.dataset.in_memory and not (loss.constant_hessian or is_read_quickly):
             margins = yield from self.objective.margins(model)
         snapshot = Snapshot(datafit, model, margins)
         if not (loss.constant_hessian and self._are_moments_asked_for):
@@ -284,12 +285,9 @@ class Assembly:
         size = subsample_rows(self.costs) if self._options.batch_size == "auto" else 0
         if not size or self._is_subsample:
             return None
-        rows = np.sort(
-            self.dataset.table.generator(self._options.seed, 1).choice(
-                self.dataset.n_rows, size, False
-            )
-        )
-        subset = self.dataset.subset(rows)
+        if self.dataset.sparse and not np.isfinite(self.dataset.column_sizes.sum()):
+            return None  # The first pass will name the column.
+        subset = sampled_rows(self.dataset, size, self._options.seed)
         options = self._options._replace(tol=subset.width / size / 4)
         if not subset.targets.weight:
             return None
@@ -321,8 +319,8 @@ class Assembly:
         subsample, model = self._subsample, self._subsample_models[k]
         assert subsample is not None
         preconditioner = subsample.builders[k].kept
-        if model is None or preconditioner is None:
-            return None
+        if model is None or preconditioner is None or not self.costs.suits_minibatches:
+            return model
         self.builders[k].adopt(subsample.builders[k])
         start = Snapshot(datafit, model)
         return (

@@ -39,6 +39,11 @@ class Costs:
         return simple and self.in_memory
 
     @property
+    def suits_minibatches(self) -> bool:
+        """They miss rare columns, and a loss that bends would have to cut their moves short."""
+        return self.suits_svrg and (self.problem.loss.constant_hessian or not self.sparse)
+
+    @property
     def is_small_ridge(self) -> bool:
         """Whether the normal equations take less than the Python of Newton's loop."""
         is_ridge = self.problem.loss.constant_hessian and self.problem.penalty.is_smooth
@@ -112,9 +117,10 @@ class Costs:
     def sample_rows(self, n_columns: int, growth: float = 1.0) -> float:
         """Return how many rows a factor is built from; infinity for all."""
         per_row = self.gram_row(n_columns, n_columns / 2)
+        dearness = tuning.SPARSE_ENTRY / tuning.DENSE_ENTRY if self.sparse else 1.0
         size = max(
             tuning.SAMPLE_ROWS_PER_COLUMN * n_columns,
-            tuning.SAMPLE_ENTRIES / min(self.row_entries, n_columns),
+            tuning.SAMPLE_ENTRIES / min(self.row_entries, n_columns) / dearness,
         )
         if not (self.suits_svrg or (self.problem.loss.is_piecewise and self.in_memory)):
             # Only passes make up for a poor sample.

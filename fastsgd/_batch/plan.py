@@ -45,7 +45,7 @@ def select(costs: Costs, scales: Callable[[], tuple[Array, float]]) -> Plan:
         return Plan(Method.NEWTON_CG)
     if costs.sample_rows(costs.n_coupled * costs.width) > costs.n_rows:
         return Plan(Method.NEWTON)
-    return Plan(Method.SVRG if costs.suits_svrg else Method.NEWTON_CG)
+    return Plan(Method.SVRG if costs.suits_minibatches else Method.NEWTON_CG)
 
 
 def _allows_sdca(costs: Costs) -> bool:
@@ -98,15 +98,17 @@ def _implicit_ridge(costs: Costs, sizes: Array) -> float:
 
 
 def subsample_rows(costs: Costs) -> int:
-    """Return the size of a sample worth solving first; zero unless the table is dense and tall."""
+    """Return the size of a sample worth solving first; zero unless the table is tall."""
     size = costs.sample_rows(costs.width)
-    is_dense_and_tall = not costs.sparse and costs.n_rows >= tuning.LEAST_SUBSAMPLES * size
+    is_tall = costs.n_rows >= tuning.LEAST_SUBSAMPLES * size
+    if costs.sparse and costs.problem.loss.constant_hessian:  # Its exact step is cheaper.
+        return 0
     # A loss that bends needs more rows, or the sample's curvature is that of an overfitted model.
     is_enough = (
         costs.problem.loss.constant_hessian or size > tuning.SUBSAMPLE_ROWS_PER_COLUMN * costs.width
     )
     is_factored = costs.cholesky(costs.width) <= costs.first_budget
-    return int(size) if costs.suits_svrg and is_dense_and_tall and is_enough and is_factored else 0
+    return int(size) if costs.suits_svrg and is_tall and is_enough and is_factored else 0
 
 
 def newton_cost(costs: Costs, working_set: float = math.inf) -> float:

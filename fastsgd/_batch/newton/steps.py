@@ -57,7 +57,7 @@ class LinearSteps:
         self._objective, self._costs = objective, costs
         self._builder, self._options = builder, options
         self._keep, self._n_steps = keep, 0
-        self._last_decrement, self._uses_minibatches = math.inf, costs.suits_svrg
+        self._last_decrement, self._uses_minibatches = math.inf, costs.suits_minibatches
 
     def find(
         self, point: Iterate, small_enough: Callable[[float], float], last_length: float

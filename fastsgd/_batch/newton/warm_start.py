@@ -9,8 +9,10 @@ import math
 
 import numpy as np
 
-from fastsgd._batch.newton.preconditioners.base import Preconditioner
+from fastsgd._batch.newton.preconditioners.base import Preconditioner, inverse_or_zero
+from fastsgd._batch.newton.preconditioners.sampling import drawn
 from fastsgd._batch.newton.svrg import batch_rows
+from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.objective import Objective
 from fastsgd._objective.passes import Minibatch, Task
@@ -20,6 +22,18 @@ from fastsgd._sgd.shuffle import Shuffle
 _ROWS_PER_COLUMN, _LEAST_SHARE = 500, 1 / 16  # visited; cheap beside the pass that follows
 _LEAST_BATCHES = 16
 _RATE = 1.5  # of the largest stable one, which is 2
+
+
+def sampled_rows(dataset: Dataset, size: int, seed: int) -> Dataset:
+    """Return about so many rows. Of a sparse table, those in rare columns are the likeliest."""
+    table = dataset.table
+    generator, rows = table.generator(seed, 1), np.arange(dataset.n_rows)
+    if not dataset.sparse:
+        return dataset.subset(np.sort(generator.choice(dataset.n_rows, size, False)))
+    weights = table.shares(rows, 1.0)
+    lengths = table.lengths(rows, inverse_or_zero(dataset.column_sizes))
+    rows, boosts = drawn(weights * (lengths + dataset.width), size, generator)
+    return dataset.subset(rows).reweighted(weights[rows] * boosts)
 
 
 def averaged_sgd(

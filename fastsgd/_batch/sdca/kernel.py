@@ -145,7 +145,7 @@ def dual_sweeps(
             prefetch_bounds(X, row_at(rows, i + 2 * ahead))
             prefetch_near(duals, duals.shape[1] * upcoming)
             prefetch_near(row_data, row_data.shape[1] * upcoming)
-            if len(coef) > CACHED_VALUES:
+            if len(coef) > 2 * CACHED_VALUES:
                 _prefetch_weights(X, row_at(rows, i + ahead // 4), coef)
             margin = dot(X, row, coef, centre, upcoming)
             for k in range(head.shape[1]):

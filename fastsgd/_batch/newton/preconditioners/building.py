@@ -7,7 +7,7 @@ import numpy as np
 
 from fastsgd._batch import tuning
 from fastsgd._batch.costs import Costs
-from fastsgd._batch.newton.preconditioners.base import Preconditioner
+from fastsgd._batch.newton.preconditioners.base import NULL_CURVATURE, Preconditioner
 from fastsgd._batch.newton.preconditioners.cholesky import BlockDiagonal, Cholesky, PartialCholesky
 from fastsgd._batch.newton.preconditioners.roots import Root, root_of
 from fastsgd._batch.newton.preconditioners.sampling import (
@@ -204,7 +204,9 @@ class Builder:
         def remeasure(weak: Array) -> Task[Array]:
             basis = np.zeros((len(weak), snapshot.model.size))
             basis[:, coordinates] = weak
-            measure = partial(hessian_in_basis, snapshot, basis.reshape(-1, *snapshot.model.shape))
+            basis = basis.reshape(-1, *snapshot.model.shape)
+            negligible = np.sqrt(NULL_CURVATURE / moments.total.sum()) / len(weak) / 10
+            measure = partial(hessian_in_basis, snapshot, basis, negligible=negligible)
             hessian = yield from self._objective.total(measure)
             return hessian if gauge is None else hessian + weak @ gauge @ weak.T
 

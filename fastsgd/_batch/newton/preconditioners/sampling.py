@@ -68,17 +68,17 @@ class Sampling:
             return places, boosts
         size = self.size * max(share, weights.sum() / (second[-1] or 1.0))
         if not self.measures_all and len(places) > 2 * _CANDIDATES * size:
-            kept, boosts = _drawn(weights[places], _CANDIDATES * size, generator)
+            kept, boosts = drawn(weights[places], _CANDIDATES * size, generator)
             places = places[kept]
         if len(places) <= size:
             return places, boosts
         metric = inverse_or_zero(second) / np.count_nonzero(second)
         lengths = table.lengths(rows[places], metric) + 1 / second[-1]
-        kept, further = _drawn(weights[places] * boosts * lengths, size, generator)
+        kept, further = drawn(weights[places] * boosts * lengths, size, generator)
         return places[kept], boosts[kept] * further
 
 
-def _drawn(scores: Array, size: float, generator: np.random.Generator) -> tuple[Array, Array]:
+def drawn(scores: Array, size: float, generator: np.random.Generator) -> tuple[Array, Array]:
     """Keep about ``size`` places, by chances in proportion to the scores but at most one."""
     chances = scores * (size / scores.sum())
     for _ in range(3):  # What the certain places cannot use goes to the others.
@@ -174,14 +174,21 @@ def _add_coupled(
         block += products
 
 
-def hessian_in_basis(snapshot: Snapshot, basis: Array, table: Table) -> Array:
-    """Return B H B' on all rows, for moves B. It keeps twice the digits of a Gram matrix."""
+def hessian_in_basis(
+    snapshot: Snapshot, basis: Array, table: Table, negligible: float = 0.0
+) -> Array:
+    """Return B H B' on all rows, for moves B. It keeps twice the digits of a Gram matrix.
+
+    Rows whose margins change by no more than ``negligible`` are left out.
+    """
     count, n_outputs, width = basis.shape
     multiply, hessian = table.design.multiplier(basis.reshape(-1, width)), np.zeros((count, count))
     step, n_rows = _SLICE_MARGINS // (count * n_outputs) + 1, table.design.n_rows
     for start in range(0, n_rows, step):
-        rows = slice(start, min(start + step, n_rows))
-        changes = multiply(rows).reshape(count, n_outputs, -1)
-        forces = snapshot.datafit.times(snapshot.curvatures_of(table, rows), changes)
-        hessian += forces.reshape(count, -1) @ changes.reshape(count, -1).T
+        changes = multiply(slice(start, min(start + step, n_rows)))
+        moved = np.flatnonzero(np.abs(changes).max(axis=0) > negligible)
+        if len(moved):
+            changes = changes[:, moved].reshape(count, n_outputs, -1)
+            slopes = snapshot.datafit.times(snapshot.curvatures_of(table, start + moved), changes)
+            hessian += slopes.reshape(count, -1) @ changes.reshape(count, -1).T
     return hessian
