@@ -157,11 +157,13 @@ def test_multinomial(layout, fit_intercept):
 @pytest.mark.parametrize("n_classes", [2, 5])
 def test_a_start_is_never_made_worse_and_a_wild_one_does_no_harm(loss, n_classes):
     X, labels = text_table(600, 50, n_classes)
-    task = Task(X, labels, loss, l2=1e-4)
+    task = Task(X, labels, loss, l2=3e-3)
     best = by_sdca(task, 1e-7).weights
     assert_optimal(*of_class(task, by_sdca(task, 1e-7, start=best, max_epochs=1), 1), 1e-7)
     assert_optimal(*of_class(task, by_sdca(task, start=-1e6 * best), 1))
-    assert_optimal(*of_class(task, by_sdca(task, start=best / 2), 1))
+    halfway = by_sdca(task, start=best / 2)
+    assert halfway.method == "sdca"
+    assert_optimal(*of_class(task, halfway, 1))
 
 
 def test_classes_in_waves_give_the_same_model_and_history(monkeypatch):

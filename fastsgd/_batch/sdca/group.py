@@ -47,7 +47,8 @@ class Group:
         self._generator, self._loss = self._table.generator(*seeds), kernel.MarginLoss(True)
         for ramp in loss.ramps:
             self._loss = kernel.MarginLoss(False, ramp.shift, ramp.high, ramp.softness)
-        self._row_data = np.column_stack([metric.row_data[:, SHARE], metric.tail_lengths])
+        self.shares = metric.row_data[:, SHARE]
+        self._row_data = np.column_stack([self.shares, metric.tail_lengths])
         self.coef, self.lanes = padded_zeros(dataset.width, LANES), padded_zeros(7, LANES)
         self.duals = padded_zeros(dataset.n_rows, LANES * (1 + self._loss.is_logistic))
         self.duals[:, :LANES] = LEAST_SLOPE
@@ -57,11 +58,11 @@ class Group:
         if self.is_logistic and self.first_step:
             self.first_step = max(self.first_step, LOGISTIC_INTERCEPT_STEP * dataset.n_rows)
         self.lanes[STEP] = self.first_step
-        self._unsettled = metric.row_data[:, SHARE] > 0
+        self._unsettled = self.shares > 0
         self.n_epochs = self.n_asked = 0
 
     def wake_all_rows(self) -> None:
-        self._unsettled[:] = self._row_data[:, SHARE] > 0
+        self._unsettled[:] = self.shares > 0
 
     def duals_of(self, lane: int) -> Array:
         slopes, duals = self.duals[:, lane], np.zeros((len(self.duals), 4))
@@ -118,7 +119,9 @@ class GroupMember:
         """Take over from a solver that has made its warm start."""
         duals, current = solver.duals, solver.current()[0]
         self._place(duals[:, TARGET], np.abs(duals[:, SLOPE]), duals[:, CONJUGATE], current[:-1])
-        self._state[INTERCEPT], self._state[CENTRE] = current[-1], solver.model[0, -1]
+        state, imbalance = self._state, self._group.shares @ duals[:, SLOPE]
+        state[CENTRE] = solver.model[0, -1]
+        state[INTERCEPT] = state[CENTRE] - state[STEP] * imbalance
         self._start, self._start_objective = solver.model, solver.objective
         self.objective = solver.objective
 
