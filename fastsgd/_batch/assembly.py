@@ -1,14 +1,12 @@
 """Putting together the solver of each problem, from what all of them share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeAlias
-from weakref import WeakValueDictionary
 
 import numpy as np
 
-from fastsgd._batch import tuning
 from fastsgd._batch.costs import Costs
 from fastsgd._batch.least_squares import Solved, least_squares
 from fastsgd._batch.newton.loop import Newton
@@ -19,56 +17,20 @@ from fastsgd._batch.newton.smoothing import smoothing_for
 from fastsgd._batch.newton.steps import LinearSteps
 from fastsgd._batch.newton.warm_start import averaged_sgd, sampled_rows
 from fastsgd._batch.options import AutomaticOptions, Method, Verdict
-from fastsgd._batch.plan import Plan, newton_cost, select, subsample_rows
-from fastsgd._batch.sdca.group import Group, GroupMember
-from fastsgd._batch.sdca.group_kernel import LANES
-from fastsgd._batch.sdca.metric import ProximalMetric, unpenalised_columns
-from fastsgd._batch.sdca.multinomial import MultinomialSDCA
-from fastsgd._batch.sdca.solver import ProxSDCA
+from fastsgd._batch.plan import Plan, select, subsample_rows
+from fastsgd._batch.sdca.assembly import SDCAAssembly, SDCAThenNewton
+from fastsgd._batch.sdca.metric import unpenalised_columns
 from fastsgd._design.dataset import LARGEST, SMALLEST, Dataset
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.baseline import Baseline, MultinomialBaseline
 from fastsgd._objective.datafit import Datafit, Envelope, Multinomial
-from fastsgd._objective.objective import Iterate, Moments, Objective
+from fastsgd._objective.objective import CurvatureMoments, Iterate, Objective
 from fastsgd._objective.passes import Task, run
 from fastsgd._objective.penalty import Problem
 from fastsgd._objective.requests import Snapshot
 from fastsgd._objective.tolerance import Tolerance
 
 _MOST_SUBSAMPLE_EPOCHS = 10
-_MOST_SDCA_EPOCHS = 500  # Half the default max_iter, so that Newton's method has room to take over.
-
-
-class SDCAThenNewton:
-    """SDCA, until it stalls or has used its passes. It has the attributes of the one that runs."""
-
-    def __init__(
-        self, sdca: Any, most_passes: float, costs: Costs, newton: Callable[..., Task[Newton]]
-    ) -> None:
-        self._running, self._newton, self._costs = sdca, newton, costs
-        self._most_passes, self._epochs_left = most_passes, _MOST_SDCA_EPOCHS
-
-    def _is_spent(self) -> bool:
-        costs, most_passes, may_run_out = self._costs, self._most_passes, True
-        if costs.problem.penalty.has_l1:  # What Newton's method costs follows the support.
-            working_set = 2 * int(np.count_nonzero(self.model))
-            most_passes *= newton_cost(costs, working_set) / newton_cost(costs)
-            may_run_out = working_set <= tuning.MOST_FACTORED
-        return self.n_passes > most_passes or (may_run_out and self._epochs_left <= 0)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._running, name)
-
-    def epoch(self) -> Task[None]:
-        yield from self._running.epoch()
-        if isinstance(self._running, Newton) or self.verdict is Verdict.CONVERGED:
-            return
-        self._epochs_left -= 1
-        if self._is_spent() or self.verdict is Verdict.STALLED:
-            start = self.model if self.objective < self.constant_loss else None
-            self._running = None  # Its duals would double the memory.
-            self._running = yield from self._newton(start)
-
 
 ProblemSolver: TypeAlias = Newton | SDCAThenNewton | Solved
 
@@ -97,9 +59,7 @@ class Assembly:
         self.n_problems = len(self.outputs) // self.costs.n_coupled
         self._given_plan = plan
         self.shared = Shared()
-        self._metrics: dict[int, ProximalMetric] = {}
-        self._groups: WeakValueDictionary[int, Group] = WeakValueDictionary()  # Members hold them.
-        self._constant_moments: Moments | None = None
+        self._constant_moments: CurvatureMoments | None = None
         self._are_moments_asked_for = False
 
     @cached_property
@@ -139,35 +99,16 @@ class Assembly:
             return self._solved_at_once[k]
         if self.plan.method is not Method.SDCA or has_fixed_intercept:
             return (yield from self.newton(k, start))
-        tolerance, seed = (yield from self._tolerance(k, None)), self._options.seed
-        sdca: MultinomialSDCA | ProxSDCA | GroupMember
-        if self.costs.n_coupled > 1:
-            sdca = MultinomialSDCA(self.objective, tolerance, seed)
-            sdca.start(start)
-        elif not self._metric(0).is_finite:  # Newton's method can handle that, or explain it.
+        if not self._sdca.can_run:  # Newton's method can handle such values, or explain them.
             return (yield from self.newton(k, start))
-        elif self.costs.suits_groups and not self._metric(0).has_columns_in_head:
-            sdca = GroupMember(self._group(k), k % LANES, tolerance)
-            if start is None and duals is None:
-                sdca.start_cold(self.dataset.table.targets(self.outputs[k], slice(None)))
-            else:
-                sdca.start_from((yield from self._sdca(k, tolerance, start, duals)))
-        else:
-            sdca = yield from self._sdca(k, tolerance, start, duals)
+        tolerance = yield from self._tolerance(k, None)
+        sdca = yield from self._sdca.solver(k, self._datafit(k), tolerance, start, duals)
         return SDCAThenNewton(sdca, self.plan.most_passes, self.costs, partial(self.newton, k))
 
-    def _sdca(
-        self, k: int, tolerance: Tolerance, start: Array | None, duals: Array | None
-    ) -> Task[ProxSDCA]:
-        given = self.objective, self._datafit(k), self._metric, tolerance, self._options.seed
-        yield from (solver := ProxSDCA(*given)).start(start, duals)
-        return solver
-
-    def _group(self, k: int) -> Group:
-        seeds = self._options.seed, self.outputs[k - k % LANES]
-        if (group := self._groups.get(k // LANES)) is None:
-            group = Group(self.objective, self._problem.loss, self._metric(0), seeds)
-        return self._groups.setdefault(k // LANES, group)
+    @cached_property
+    def _sdca(self) -> SDCAAssembly:
+        given = self.plan.dominant, self.baselines[0].natural_width, self._options.seed
+        return SDCAAssembly(self.objective, self.costs, *given)
 
     def newton(self, k: int, start: Array | Iterate | None) -> Task[Newton]:
         """``start`` is a model, or one that has been measured already."""
@@ -198,10 +139,8 @@ class Assembly:
         if isinstance(start, Iterate):
             return start, (yield from self._tolerance(k, None))
         if start is not None:
-            point, tolerance = (
-                (yield from self._iterate(k, datafit, start)),
-                (yield from self._tolerance(k, None)),
-            )
+            point = yield from self._iterate(k, datafit, start)
+            tolerance = yield from self._tolerance(k, None)
             keeps_intercept = not self._problem.fit_intercept and start[:, -1].any()
             if point.is_finite and (
                 keeps_intercept or point.objective <= 2 * tolerance.constant_loss
@@ -254,7 +193,7 @@ class Assembly:
             point = yield from self.objective.at(snapshot)
             self._constant_moments = point.moments if loss.constant_hessian else None
             return point
-        point = yield from self.objective.at(snapshot, Moments(model, model))
+        point = yield from self.objective.at(snapshot, CurvatureMoments(model, model))
         while self._constant_moments is None:  # The first output measures them for all.
             yield None
         return replace(point, moments=self._constant_moments)
@@ -264,21 +203,14 @@ class Assembly:
             self.dataset.refuse_non_finite()
         # The gradient shows the size of a column even where its square underflows.
         by_gradient = np.abs(point.gradient) / (np.sqrt(point.squared_slope) or np.inf)
-        sizes = np.maximum(np.sqrt(point.moments.second / point.moments.total), by_gradient).max(
-            axis=0
-        )[:-1]
+        by_curvature = np.sqrt(point.moments.second / point.moments.total)
+        sizes = np.maximum(by_curvature, by_gradient).max(axis=0)[:-1]
         if np.isfinite(point.squared_slope):
             self.dataset.refuse_columns(~(sizes < LARGEST), "too large")
         if not point.is_finite:
             raise ValueError("The loss is not finite for a constant model. Check y and the loss.")
         if not self.objective.penalty.covers_all:
             self.dataset.refuse_columns((sizes > 0) & (sizes < SMALLEST), "too small")
-
-    def _metric(self, level: int) -> ProximalMetric:
-        if level not in self._metrics:
-            width = self.baselines[0].natural_width
-            self._metrics[level] = ProximalMetric(self.objective, self.plan.dominant, width, level)
-        return self._metrics[level]
 
     @cached_property
     def _subsample(self) -> "Assembly | None":

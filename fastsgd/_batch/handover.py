@@ -10,7 +10,7 @@ from fastsgd._batch.assembly import Assembly, ProblemSolver
 from fastsgd._batch.options import Verdict
 from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
-from fastsgd._objective.objective import Moments
+from fastsgd._objective.objective import CurvatureMoments
 
 
 class Outcome(NamedTuple):
@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
     loss: float
     squared_slope: float
     curvature: Array
-    moments: Moments | None
+    moments: CurvatureMoments | None
 
     @classmethod
     def of(cls, solver: ProblemSolver, penalty: float, has_moments: bool) -> Self:
@@ -42,7 +42,7 @@ def handover(assembly: Assembly, outcomes: Sequence[Outcome]) -> dict[str, Any]:
         second = scale * sum((m.second / m.total).sum(axis=0) for m in measured)
     else:
         first, second = dataset.column_means(), dataset.column_sizes
-    moments = Moments(first[None], second[None])
+    moments = CurvatureMoments(first[None], second[None])
     state = {
         "kind": "fitted",
         "n_rows": dataset.n_rows,

@@ -9,7 +9,7 @@ from fastsgd._batch.newton.preconditioners.roots import WEAK
 from fastsgd._batch.options import Method, Verdict
 from fastsgd._design.dataset import LARGEST, SMALLEST
 from fastsgd._jit.compilation import Array
-from fastsgd._objective.objective import Moments, Objective
+from fastsgd._objective.objective import CurvatureMoments, Objective
 from fastsgd._objective.passes import Task
 
 
@@ -19,7 +19,7 @@ class Solved(NamedTuple):
     model: Array
     objective: float
     squared_slope: float
-    moments: Moments
+    moments: CurvatureMoments
     curvature: float = 1.0
     method: Method = Method.NEWTON
     verdict: Verdict = Verdict.CONVERGED
@@ -62,7 +62,10 @@ def least_squares(objective: Objective, outputs: list[int]) -> tuple[list[Solved
         gradient = residuals @ weighted[:size].T + l2 * weights
         weights -= lapack.dpotrs(upper, (gradient * scale).T)[0].T * scale
         residuals = weights @ X.T - y
-    squares, moments = residuals**2 @ weighted[-1], Moments(gram[-1:], gram.diagonal()[None])
+    squares, moments = (
+        residuals**2 @ weighted[-1],
+        CurvatureMoments(gram[-1:], gram.diagonal()[None]),
+    )
     values = (squares + weights**2 @ l2) / 2
     optima = zip(models[:, None], values.tolist(), squares.tolist(), strict=True)
     return [Solved(*optimum, moments) for optimum in optima], gram[:size, :size]

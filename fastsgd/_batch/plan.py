@@ -31,9 +31,8 @@ def select(costs: Costs, scales: Callable[[], tuple[Array, float]]) -> Plan:
     ``scales`` gives each column's mean square over its L2 penalty, and the natural width of
     the loss. It is called only if that matters.
     """
-    least_saving = tuning.LEAST_SAVING * min(
-        1, tuning.FEW_PROBLEMS * costs.n_coupled / costs.n_outputs
-    )
+    n_problems = costs.n_outputs // costs.n_coupled
+    least_saving = tuning.LEAST_SAVING * min(1, tuning.FEW_PROBLEMS / n_problems)
     affordable_passes = (newton_cost(costs) - least_saving) / costs.sdca_pass
     if _allows_sdca(costs) and affordable_passes > tuning.SDCA_PASSES:
         passes, dominant = _sdca_passes(costs, *scales())
@@ -70,9 +69,8 @@ def _sdca_passes(costs: Costs, sizes: Array, natural_width: float) -> tuple[floa
     # The squared length of a row without none, one, two... of the largest columns.
     lengths = sizes[order[count:]].sum() + np.append(np.cumsum(sizes[largest][::-1])[::-1], 0.0)
     unit = natural_width * costs.n_rows
-    slowdowns = (
-        1 + (n_unpenalised + np.arange(count + 1)) * tuning.SPARSE_ENTRY * costs.n_rows / costs.read
-    )
+    head_sizes = n_unpenalised + np.arange(count + 1)
+    slowdowns = 1 + head_sizes * tuning.SPARSE_ENTRY * costs.n_rows / costs.read
     if costs.suits_groups:  # A group has no head but the intercept.
         slowdowns[0 if n_unpenalised else 1 :] /= costs.group_share
     # Whitening is chosen for the worst case, since the implicit ridge fails on repeated rows.

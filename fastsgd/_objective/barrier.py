@@ -29,20 +29,28 @@ def _excess(ramp: Ramp, y: float, margin: float) -> tuple[float, float]:
 def _maximiser(excess: float, ramp: Ramp, height: float) -> float:
     span, softness = ramp.high - ramp.low, ramp.softness
     if softness == 0:
-        push = 2 * height / span
-        near = 2 * height / (push + abs(excess) + math.sqrt(excess**2 + push**2))
+        offset = 2 * height / span
+        near = 2 * height / (offset + abs(excess) + math.sqrt(excess**2 + offset**2))
         return -near if excess > 0 else near
     upper = 2 * excess > softness * (ramp.low + ramp.high)
-    pull = softness * ramp.high - excess if upper else excess - softness * ramp.low
+    inward = softness * ramp.high - excess if upper else excess - softness * ramp.low
     # This root of a quadratic is exact for a single bound, and Newton's method does the rest.
-    push = 2 * height / span
-    if pull > push:
-        near = (pull - push + math.sqrt((pull - push) ** 2 + 4 * softness * height)) / softness / 2
+    offset = 2 * height / span
+    if inward > offset:
+        near = (
+            (inward - offset + math.sqrt((inward - offset) ** 2 + 4 * softness * height))
+            / softness
+            / 2
+        )
     else:
-        near = 2 * height / (push - pull + math.sqrt(pull**2 + push**2 + 4 * softness * height))
+        near = (
+            2
+            * height
+            / (offset - inward + math.sqrt(inward**2 + offset**2 + 4 * softness * height))
+        )
     for _ in range(_MOST_ROOT_STEPS):
         close, far = 1 / near, 1 / (span - near)
-        residual = pull - softness * near + height * (close - far)
+        residual = inward - softness * near + height * (close - far)
         step = residual / (softness + height * close * close + height * far * far)
         near += step
         if abs(step) <= _ROOT_TOLERANCE * near:

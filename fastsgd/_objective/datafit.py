@@ -99,7 +99,7 @@ class Barrier(Datafit):
     height: float
     tilt: float = 0.0  # A slope of tilt * height stops rows that the barrier would push for ever.
     duals: tuple[Array, ...] = ()  # for each ramp
-    lagging_height: float | None = None  # without duals, the barrier that gives the curvature
+    curvature_height: float | None = None  # without duals, the barrier that gives the curvature
 
     def terms(self, table: Table, rows: RowSet, margins: Array) -> Terms:
         y, shares = table.targets(self.output, rows), table.shares(rows, self.weight_scale)
@@ -109,8 +109,8 @@ class Barrier(Datafit):
             given = y, shares, margins[0], self._duals_of(k, rows), ramp, self.height, tilt
             totals += barrier_terms(*given, slopes[0], curvatures[0], slacks)
             totals[1] += self.height * (shares @ np.log(slacks, out=slacks))
-        if self.lagging_height:
-            higher = replace(self, height=self.lagging_height, lagging_height=None)
+        if self.curvature_height:
+            higher = replace(self, height=self.curvature_height, curvature_height=None)
             curvatures = higher.terms(table, rows, margins).curvatures
         return Terms(totals, slopes, curvatures)
 
@@ -140,7 +140,7 @@ class Barrier(Datafit):
 
     def lowered_to(self, height: float) -> Self:
         """The old curvature stays for one step, which then follows the central path."""
-        return replace(self, height=height, lagging_height=None if self.duals else self.height)
+        return replace(self, height=height, curvature_height=None if self.duals else self.height)
 
     def _duals_of(self, ramp: int, rows: RowSet) -> Array:
         return self.duals[ramp][rows] if self.duals else NO_VALUES

@@ -20,7 +20,7 @@ _SLICE_MARGINS = 1 << 15  # The arrays that a loss makes of this many margins st
 _LOSS_IN_ENTRIES = 16  # The loss of a margin costs about as much as reading this many entries.
 
 
-class Moments(NamedTuple):
+class CurvatureMoments(NamedTuple):
     """The columns as the curvature h of the loss weighs them, for each output."""
 
     first: Array  # mean(h * x): the Hessian's row for the intercept
@@ -43,11 +43,11 @@ class Moments(NamedTuple):
         """Subtract, but not below the rounding error of doing so."""
         return np.maximum(second - explained, 64 * np.finfo(float).eps * second)
 
-    def of_output(self, output: int) -> "Moments":
+    def of_output(self, output: int) -> "CurvatureMoments":
         return (
             self
             if len(self.first) == 1
-            else Moments(self.first[output, None], self.second[output, None])
+            else CurvatureMoments(self.first[output, None], self.second[output, None])
         )
 
 
@@ -61,7 +61,7 @@ class Iterate:
     squared_slope: float
     smoothing_gap: float  # what smoothing adds to the excess, once the smooth problem is solved
     gradient: Array  # of the smoothed objective, but for its L1 term
-    moments: Moments
+    moments: CurvatureMoments
 
     @property
     def model(self) -> Array:
@@ -89,7 +89,7 @@ class Objective:
     dataset: Dataset
     penalty: Penalty
 
-    def at(self, snapshot: Snapshot, moments: Moments | None = None) -> Task[Iterate]:
+    def at(self, snapshot: Snapshot, moments: CurvatureMoments | None = None) -> Task[Iterate]:
         """Make a pass. It measures the moments too, unless they are given."""
         answer = yield (request := Gradient(snapshot, moments is None))
         snapshot = replace(snapshot, curvatures=request.curvatures)
@@ -98,7 +98,7 @@ class Objective:
         gradient, *measured = answer.sums.reshape(-1, *model.shape)
         gradient, penalty = self.penalty.with_ridge(gradient, model), self.penalty.value(model)
         totals = exact + penalty, smoothed + penalty, squared_slope, gap
-        return Iterate(snapshot, *totals, gradient, moments or Moments(*measured))
+        return Iterate(snapshot, *totals, gradient, moments or CurvatureMoments(*measured))
 
     def margins(self, model: Array) -> Task[Array]:
         """Return the margins of all rows, which must be in memory."""

@@ -123,45 +123,53 @@ def _run_jobs(table: Table, jobs: list[Job]) -> list[Any]:
     return results
 
 
+class _Layout:
+    """Where each request's rows lie among all vectors, and among all factors: linear ones first."""
+
+    def __init__(self, requests: list[Request]) -> None:
+        n_linear = [request.n_linear for request in requests]
+        factors = _ranges(n_linear + [request.n_squared for request in requests])
+        self.vectors = _ranges([len(request.vectors) for request in requests])
+        self.linear, self.squared = factors[: len(requests)], factors[len(requests) :]
+        self.n_vectors, self.n_factors = self.vectors[-1].stop, factors[-1].stop
+        self.n_linear = sum(n_linear)
+
+    def place(self, k: int, parts: list[Array], factors: Array) -> None:
+        """Write request k's factors. If it has any for X squared, they are its last part."""
+        if self.squared[k].stop > self.squared[k].start:
+            *parts, factors[self.squared[k]] = parts
+        if parts:
+            np.concatenate(parts, out=factors[self.linear[k]])
+
+    def sums_of(self, k: int, sums: Array) -> Array:
+        return np.concatenate([sums[self.linear[k]], sums[self.squared[k]]])
+
+
 def _share_pass(table: Table, requests: list[Request]) -> list[Answer]:
+    """For each slice of the rows: one product with all vectors, and one with all factors."""
     if not requests:
         return []
-    design, batch = table.design, requests[0].batch
-    vectors = np.concatenate([request.vectors for request in requests])
-    multiply, n_vectors = design.multiplier(vectors), len(vectors)
-    del vectors
-    products_of = _ranges([len(request.vectors) for request in requests])
-    counts = [request.n_linear for request in requests]
-    factors_of = _ranges(counts + [request.n_squared for request in requests])
-    linear_of, squared_of = factors_of[: len(requests)], factors_of[len(requests) :]
-    n_linear, n_factors = sum(counts), factors_of[-1].stop
+    design, batch, layout = table.design, requests[0].batch, _Layout(requests)
+    multiply = design.multiplier(np.concatenate([request.vectors for request in requests]))
 
     def read(slices: Iterator[RowSet]) -> Answer:
-        sums, totals = design.column_sums(n_factors, n_linear), _Each([0.0] * len(requests))
+        sums = design.column_sums(layout.n_factors, layout.n_linear)
+        totals = _Each([0.0] * len(requests))
         for rows in slices:
             products = multiply(rows)
-            factors = np.empty((n_factors, products.shape[1]))
+            factors = np.empty((layout.n_factors, products.shape[1]))
             for k, request in enumerate(requests):
-                total, parts = request.respond(table, rows, products[products_of[k]])
+                total, parts = request.respond(table, rows, products[layout.vectors[k]])
                 totals[k] = totals[k] + total
-                if parts:
-                    np.concatenate(
-                        parts[: len(parts) - bool(request.n_squared)], out=factors[linear_of[k]]
-                    )
-                    factors[squared_of[k]] = parts[-1][: request.n_squared]
-            if n_factors:
+                layout.place(k, parts, factors)
+            if layout.n_factors:
                 sums.add(rows, factors)
         return Answer(totals, sums.total())
 
-    most_rows = min(
-        _SLICE_VALUES / (n_vectors + n_factors + 8), _SLICE_ENTRIES / design.row_entries
-    )
-    n_reads = 1 + (n_vectors + n_factors) / 8
-    whole = table.total(read, batch and batch.rows, int(most_rows) + 1, n_reads)
-    return [
-        Answer(total, np.concatenate([whole.sums[linear], whole.sums[squared]]))
-        for total, linear, squared in zip(whole.totals, linear_of, squared_of, strict=True)
-    ]
+    row_values = layout.n_vectors + layout.n_factors
+    most_rows = min(_SLICE_VALUES / (row_values + 8), _SLICE_ENTRIES / design.row_entries)
+    whole = table.total(read, batch and batch.rows, int(most_rows) + 1, 1 + row_values / 8)
+    return [Answer(total, layout.sums_of(k, whole.sums)) for k, total in enumerate(whole.totals)]
 
 
 def _ranges(lengths: list[int]) -> list[slice]:

@@ -16,7 +16,7 @@ from fastsgd._design.sources import StreamSource
 from fastsgd._design.table import Table
 from fastsgd._jit.matrices import as_matrix
 from fastsgd._objective.datafit import Barrier, Multinomial
-from fastsgd._objective.objective import Moments
+from fastsgd._objective.objective import CurvatureMoments
 from fastsgd._objective.passes import Job, run
 from fastsgd._objective.penalty import Penalty
 from fastsgd._objective.requests import Margins
@@ -132,7 +132,7 @@ def test_the_decrement_bound_of_a_partial_factor_holds_and_is_tight_for_a_full_o
     A = np.c_[generator.normal(size=(5, 7)) * 10 ** generator.uniform(-1, 2, 7), np.ones(5)]
     ridge, gram, head = np.append(np.full(7, 0.01), 0), A.T @ A, np.arange(7 - n_large, 8)
     penalty = Penalty(np.zeros(8), ridge, np.zeros(8, bool), np.ones(8, bool))
-    moments = Moments(gram[-1:], gram.diagonal()[None])
+    moments = CurvatureMoments(gram[-1:], gram.diagonal()[None])
     factor = PartialCholesky(moments, penalty, head, root_for(A[:, head], ridge[head]), gram[head])
     gradient = generator.normal(size=8)
     ratio = factor.decrement_bound(gradient[None]) / (

@@ -89,33 +89,52 @@ def line_search(line: Line, noise: float) -> Task[Trial]:
     As a rule the first, at length one, is taken. Values within ``noise``
     count as equal, so that slopes lead on where values cannot.
     """
-    has_l1 = not line.objective.penalty.is_smooth
-    is_parabola = line.start.datafit.loss.constant_hessian and not has_l1
-    first = low = line.first
+    has_l1, first = not line.objective.penalty.is_smooth, line.first
     if not first.slope < 0:
         return first
     if line.changes is None and isinstance(line.start.datafit, Barrier):
         return (yield from _grid_search(line, has_l1))
-    high, length, bracket = None, 1.0, math.inf
+    low, length = first, 1.0
     for _ in range(_MAX_TRIALS):
         trial = yield from line.trial(length)
-        if is_parabola and (lowest := _lowest_of_parabola(first, trial)):
-            return lowest
-        descended = trial.value <= low.value + noise
-        if descended and abs(trial.slope) <= -_FLAT_ENOUGH * first.slope:
+        if accepted := _accepted(line, trial, low, noise):
+            return accepted
+        if not _is_before_minimum(trial, low, noise):
+            return (yield from _search_between(line, low, trial, noise))
+        if has_l1:  # Going further would give up the zeros that the move ends on.
             return trial
-        low, high = (trial, high) if descended and trial.slope < 0 else (low, trial)
-        if high is None:
-            if has_l1:
-                break  # Going further would give up the zeros that the move ends on.
-            length *= first.slope / min(first.slope - low.slope, first.slope / _MOST_GROWTH)
-            continue
-        best, width = min(low, high, key=lambda trial: trial.value), high.length - low.length
-        if best.length and -low.slope * width <= _NEGLIGIBLE_GAIN * (first.value - best.value):
-            return best
-        length = _between(low, high) if width < bracket / 2 else _halfway(low, high)
-        bracket = width
+        low = trial
+        length *= first.slope / min(first.slope - low.slope, first.slope / _MOST_GROWTH)
     return low
+
+
+def _search_between(line: Line, low: Trial, high: Trial, noise: float) -> Task[Trial]:
+    """Narrow a bracket around the minimum: by interpolation, while that halves its width."""
+    last_width = math.inf
+    for _ in range(_MAX_TRIALS):
+        best, width = min(low, high, key=lambda trial: trial.value), high.length - low.length
+        most_to_gain, gained = -low.slope * width, line.first.value - best.value
+        if best.length and most_to_gain <= _NEGLIGIBLE_GAIN * gained:
+            return best
+        length = _between(low, high) if width < last_width / 2 else _halfway(low, high)
+        trial, last_width = (yield from line.trial(length)), width
+        if accepted := _accepted(line, trial, low, noise):
+            return accepted
+        low, high = (trial, high) if _is_before_minimum(trial, low, noise) else (low, trial)
+    return low
+
+
+def _accepted(line: Line, trial: Trial, low: Trial, noise: float) -> Trial | None:
+    """Return the end of the search, if this trial settles it."""
+    is_parabola = line.start.datafit.loss.constant_hessian and line.objective.penalty.is_smooth
+    if is_parabola and (lowest := _lowest_of_parabola(line.first, trial)):
+        return lowest
+    is_flat = abs(trial.slope) <= -_FLAT_ENOUGH * line.first.slope
+    return trial if is_flat and trial.value <= low.value + noise else None
+
+
+def _is_before_minimum(trial: Trial, low: Trial, noise: float) -> bool:
+    return trial.value <= low.value + noise and trial.slope < 0
 
 
 def _grid_search(line: Line, has_l1: bool) -> Task[Trial]:

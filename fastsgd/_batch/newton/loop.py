@@ -11,7 +11,7 @@ from fastsgd._batch.newton.steps import Step, StepFinder
 from fastsgd._batch.options import Verdict
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.datafit import Barrier, Datafit
-from fastsgd._objective.objective import Iterate, Moments, Objective
+from fastsgd._objective.objective import CurvatureMoments, Iterate, Objective
 from fastsgd._objective.passes import Task
 from fastsgd._objective.requests import Snapshot
 from fastsgd._objective.tolerance import SUM_ERROR, Tolerance
@@ -61,7 +61,7 @@ class Newton:
         return self._step.rate
 
     @property
-    def moments(self) -> Moments:
+    def moments(self) -> CurvatureMoments:
         return self.point.moments
 
     @property
@@ -80,7 +80,7 @@ class Newton:
             point, step = self.point, self._step
             lower = self._smoothing.sharper(point.snapshot, self._gap, 0.0, self._allowed())
             assert isinstance(lower, Barrier)
-            yield from self._restart(replace(lower, lagging_height=None))
+            yield from self._restart(replace(lower, curvature_height=None))
             if not self._gap + self._step.decrement < point.smoothing_gap + step.decrement:
                 self.point, self._step = point, step
                 return

@@ -13,7 +13,7 @@ from fastsgd._jit.compilation import Array
 from fastsgd._objective.baseline import Baseline
 from fastsgd._objective.datafit import Barrier, Datafit, Envelope
 from fastsgd._objective.loss_kernels import Smoothing
-from fastsgd._objective.objective import Iterate, Moments, Objective, over_margins
+from fastsgd._objective.objective import CurvatureMoments, Iterate, Objective, over_margins
 from fastsgd._objective.passes import Task
 from fastsgd._objective.requests import AfterStep, Snapshot
 from fastsgd._objective.tolerance import EPSILON
@@ -33,7 +33,7 @@ _STEADY = 2.0  # Curvature that fell by less than this in a step is not about to
 class Before(NamedTuple):
     """The point before the last step."""
 
-    moments: Moments
+    moments: CurvatureMoments
     decrement: float
 
 
@@ -81,7 +81,7 @@ class Unsmoothed:
         now, then = self._diagonal(point.moments), self._diagonal(before.moments)
         return not np.all(then <= _STEADY * now)
 
-    def _diagonal(self, moments: Moments) -> Array:
+    def _diagonal(self, moments: CurvatureMoments) -> Array:
         penalty = self._objective.penalty
         return moments.variances(penalty.free[-1])[:, :-1] + penalty.l2[:-1]
 
@@ -95,7 +95,7 @@ class Unsmoothed:
         penalty, end = self._objective.penalty, point.model + step.move
         answer = yield AfterStep(point.snapshot, step.move)
         gradient, *moments = answer.sums.reshape(3, *end.shape)
-        gradient, lasting = penalty.with_ridge(gradient, end), Moments(*moments)
+        gradient, lasting = penalty.with_ridge(gradient, end), CurvatureMoments(*moments)
         gradient -= gradient[:, -1:] * lasting.means(penalty.free[-1])
         at_zero = np.maximum(penalty.slope_off_zero(gradient) - penalty.l1, 0.0)
         slopes = np.where(end == 0, at_zero, gradient + penalty.l1 * np.sign(end))[:, :-1]
@@ -205,7 +205,7 @@ class CentralPath(Unsmoothed):
         barrier, margins, changes = line.start.datafit, line.start.snapshot.margins, line.changes
         assert isinstance(barrier, Barrier)
         if margins is None or changes is None:
-            return replace(barrier, lagging_height=None)
+            return replace(barrier, curvature_height=None)
         table = self._objective.dataset.table
         duals = tuple(np.empty(margins.shape[1]) for _ in barrier.loss.ramps)
 
@@ -231,7 +231,7 @@ class CentralPath(Unsmoothed):
     def is_steady(self, point: Iterate, step: Step, before: Before, allowed: float) -> Task[bool]:
         """The slopes that a Newton step implies solve the dual problem, if they are in bounds."""
         assert isinstance(point.datafit, Barrier)
-        if point.datafit.lagging_height:  # That step is shorter than Newton's.
+        if point.datafit.curvature_height:  # That step is shorter than Newton's.
             return False
         (gap, overshoot, *_), hidden = yield from self._after_step(point, step)
         # The other rows absorb what is clipped, for about a margin each, unless it hides more.

@@ -16,7 +16,7 @@ from fastsgd._batch.path.folds import Fold, outputs_by_loss
 from fastsgd._batch.sdca.group_kernel import LANES
 from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
-from fastsgd._objective.objective import Iterate, Moments
+from fastsgd._objective.objective import CurvatureMoments, Iterate
 from fastsgd._objective.passes import Task, run
 from fastsgd._objective.penalty import Penalty, Problem
 from fastsgd._objective.requests import Snapshot
@@ -143,7 +143,7 @@ class _BorrowingBuilder(Builder):
         super().improve(failed)
 
     def _grams(
-        self, snapshot: Snapshot, moments: Moments, heads: Array
+        self, snapshot: Snapshot, moments: CurvatureMoments, heads: Array
     ) -> Task[tuple[Array, bool]]:
         if len(heads) < len(snapshot.model):  # One factor for all classes is small, and cheap.
             return (yield from super()._grams(snapshot, moments, heads))

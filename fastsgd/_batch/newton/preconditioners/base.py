@@ -4,7 +4,7 @@ import numpy as np
 
 from fastsgd._batch import tuning
 from fastsgd._jit.compilation import Array
-from fastsgd._objective.objective import Moments
+from fastsgd._objective.objective import CurvatureMoments
 from fastsgd._objective.penalty import Penalty
 
 # Below this curvature, relative to its columns', not even the data tell a direction from rounding.
@@ -15,7 +15,7 @@ def inverse_or_zero(values: Array) -> Array:
     return np.where(values > 1e-300, 1 / values, 0.0)
 
 
-def least_curvature(moments: Moments, penalty: Penalty) -> Array:
+def least_curvature(moments: CurvatureMoments, penalty: Penalty) -> Array:
     """Return what H is sure to have along each column, however the columns cancel."""
     return penalty.l2 + NULL_CURVATURE * moments.second
 
@@ -27,10 +27,10 @@ class Preconditioner:
     outlasts_a_step = False  # It is dear, and its bound holds even if it is out of date.
     n_entries = 0  # that one solve reads
 
-    def __init__(self, moments: Moments, penalty: Penalty) -> None:
+    def __init__(self, moments: CurvatureMoments, penalty: Penalty) -> None:
         self.moments, self._penalty = moments, penalty
 
-    def carries_over(self, moments: Moments) -> bool:
+    def carries_over(self, moments: CurvatureMoments) -> bool:
         """Whether it can serve a Hessian with these moments too. If so, it now does."""
         l2 = self._penalty.l2
         return moments is self.moments or tuning.agree(

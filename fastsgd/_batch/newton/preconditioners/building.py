@@ -20,7 +20,7 @@ from fastsgd._batch.newton.preconditioners.woodbury import RowProducts, Woodbury
 from fastsgd._batch.plan import Kind, preconditioner_for
 from fastsgd._design.dataset import SMALLEST
 from fastsgd._jit.compilation import Array
-from fastsgd._objective.objective import Iterate, Moments, Objective
+from fastsgd._objective.objective import CurvatureMoments, Iterate, Objective
 from fastsgd._objective.passes import Task
 from fastsgd._objective.requests import Snapshot
 
@@ -81,7 +81,7 @@ class Builder:
             self.kept = built
         return built
 
-    def _build(self, snapshot: Snapshot, moments: Moments) -> Task[Preconditioner]:
+    def _build(self, snapshot: Snapshot, moments: CurvatureMoments) -> Task[Preconditioner]:
         objective, penalty = self._objective, self._objective.penalty
         kind, n_columns = preconditioner_for(self._costs, self.budget)
         if kind is Kind.CHOLESKY:
@@ -102,7 +102,9 @@ class Builder:
             blocks = yield from self._blocks(snapshot, moments, n_columns)
         return blocks[0] if len(blocks) == 1 else BlockDiagonal(moments, penalty, blocks)
 
-    def cholesky(self, snapshot: Snapshot, moments: Moments, coordinates: Array) -> Task[Cholesky]:
+    def cholesky(
+        self, snapshot: Snapshot, moments: CurvatureMoments, coordinates: Array
+    ) -> Task[Cholesky]:
         """Return the factor of H among some coordinates of the flattened model, in order."""
         penalty, (n_outputs, width) = self._objective.penalty, snapshot.model.shape
         (gram,), exact = yield from self._grams(snapshot, moments, coordinates[None])
@@ -115,7 +117,7 @@ class Builder:
         root = yield from self._root(snapshot, moments, coordinates, gram, gauge)
         return Cholesky(moments, penalty, coordinates, root, exact)
 
-    def _gauge(self, moments: Moments, coordinates: Array) -> Array:
+    def _gauge(self, moments: CurvatureMoments, coordinates: Array) -> Array:
         """Return curvature against moving all classes alike, which changes no probability.
 
         The optimum has no such part, except in columns with L1 or a sign.
@@ -125,7 +127,7 @@ class Builder:
         return (columns == columns[:, None]) * strengths[columns]
 
     def _blocks(
-        self, snapshot: Snapshot, moments: Moments, n_columns: int
+        self, snapshot: Snapshot, moments: CurvatureMoments, n_columns: int
     ) -> Task[list[Preconditioner]]:
         """Return a full or partial factor for each output, on its largest columns."""
         penalty, width = self._objective.penalty, snapshot.model.shape[1]
@@ -159,7 +161,7 @@ class Builder:
         return Sampling(np.inf, self._objective.dataset.n_rows, True, ())
 
     def _grams(
-        self, snapshot: Snapshot, moments: Moments, heads: Array
+        self, snapshot: Snapshot, moments: CurvatureMoments, heads: Array
     ) -> Task[tuple[Array, bool]]:
         """Return H among each row of ``heads``, and whether it is from all rows."""
         self._n_drawn += 1
@@ -194,7 +196,7 @@ class Builder:
     def _root(
         self,
         snapshot: Snapshot,
-        moments: Moments,
+        moments: CurvatureMoments,
         coordinates: Array,
         gram: Array,
         gauge: Array | None = None,

@@ -10,7 +10,7 @@ from fastsgd._batch.newton.preconditioners.base import (
 )
 from fastsgd._batch.newton.preconditioners.roots import Root
 from fastsgd._jit.compilation import Array
-from fastsgd._objective.objective import Moments
+from fastsgd._objective.objective import CurvatureMoments
 from fastsgd._objective.penalty import Penalty
 
 
@@ -18,7 +18,12 @@ class Cholesky(Preconditioner):
     """A full matrix for all free coordinates, from all rows or from a sample."""
 
     def __init__(
-        self, moments: Moments, penalty: Penalty, coordinates: Array, root: Root, exact: bool
+        self,
+        moments: CurvatureMoments,
+        penalty: Penalty,
+        coordinates: Array,
+        root: Root,
+        exact: bool,
     ) -> None:
         super().__init__(moments, penalty)
         self.coordinates, self.root, self.exact, self.sampled = coordinates, root, exact, not exact
@@ -44,14 +49,14 @@ class PartialCholesky(Preconditioner):
     """
 
     def __init__(
-        self, moments: Moments, penalty: Penalty, head: Array, root: Root, columns: Array
+        self, moments: CurvatureMoments, penalty: Penalty, head: Array, root: Root, columns: Array
     ) -> None:
         super().__init__(moments, penalty)
         self._head, self._root, self._coupling = head, root, root.whiten(columns)
         self._in_tail = penalty.free.copy()
         self._in_tail[head] = False
         explained = np.einsum("hj,hj->j", self._coupling, self._coupling)
-        schur = Moments.unexplained(moments.second[0], explained) + penalty.l2
+        schur = CurvatureMoments.unexplained(moments.second[0], explained) + penalty.l2
         self._inverse_schur = inverse_or_zero(schur) * self._in_tail
         self.n_entries = 2 * columns.size
 
@@ -78,12 +83,14 @@ class BlockDiagonal(Preconditioner):
     Moving all classes alike changes no probability, so such moves are projected out.
     """
 
-    def __init__(self, moments: Moments, penalty: Penalty, blocks: list[Preconditioner]) -> None:
+    def __init__(
+        self, moments: CurvatureMoments, penalty: Penalty, blocks: list[Preconditioner]
+    ) -> None:
         super().__init__(moments, penalty)
         self._blocks, self.n_entries = blocks, sum(block.n_entries for block in blocks)
         self.outlasts_a_step, self._diagonal = isinstance(blocks[0], Cholesky), moments.second
 
-    def carries_over(self, moments: Moments) -> bool:
+    def carries_over(self, moments: CurvatureMoments) -> bool:
         self.moments, l2 = moments, self._penalty.l2
         return tuning.mostly_agree(self._diagonal + l2, moments.second + l2)
 

@@ -12,7 +12,7 @@ from fastsgd._design.table import Table
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.threads import map_in_threads, useful_threads
 from fastsgd._objective.datafit import Multinomial
-from fastsgd._objective.objective import Moments
+from fastsgd._objective.objective import CurvatureMoments
 from fastsgd._objective.requests import Snapshot
 
 _CANDIDATES = 2  # Rows whose length is measured, for each that is kept.
@@ -92,7 +92,7 @@ def drawn(scores: Array, size: float, generator: np.random.Generator) -> tuple[A
 
 def output_blocks(
     snapshot: Snapshot,
-    moments: Moments,
+    moments: CurvatureMoments,
     sampling: Sampling,
     heads: Array,
     against_all: bool,
@@ -138,7 +138,11 @@ def _add_gram(
 
 
 def coupled_block(
-    snapshot: Snapshot, moments: Moments, sampling: Sampling, coordinates: Array, table: Table
+    snapshot: Snapshot,
+    moments: CurvatureMoments,
+    sampling: Sampling,
+    coordinates: Array,
+    table: Table,
 ) -> Array:
     """Return the multinomial Hessian among some coordinates of the flattened model, in order."""
     datafit, design, generator = snapshot.datafit, table.design, table.generator(*sampling.seeds)

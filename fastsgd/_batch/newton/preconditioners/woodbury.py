@@ -7,7 +7,7 @@ from scipy.linalg import cho_factor, cho_solve
 from fastsgd._batch.newton.preconditioners.base import Preconditioner, inverse_or_zero
 from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
-from fastsgd._objective.objective import Moments
+from fastsgd._objective.objective import CurvatureMoments
 from fastsgd._objective.penalty import Penalty
 
 # A column this many times larger than all small ones together is as good as unpenalised.
@@ -49,7 +49,7 @@ class Woodbury(Preconditioner):
     """(D + A' A)^-1 = D^-1 - D^-1 A' (I + A D^-1 A')^-1 A D^-1, for A = sqrt(h) * X."""
 
     def __init__(
-        self, moments: Moments, penalty: Penalty, products: RowProducts, curvatures: Array
+        self, moments: CurvatureMoments, penalty: Penalty, products: RowProducts, curvatures: Array
     ) -> None:
         super().__init__(moments, penalty)
         self._design, self._roots = products.design, np.sqrt(curvatures)
