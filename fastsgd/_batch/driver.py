@@ -146,20 +146,21 @@ class AutomaticSolver:
 
     def _solve_in_waves(self) -> list[float]:
         """Solve all problems. Return the sum of their objectives after each epoch."""
-        histories = []
-        for first in range(0, len(self._places), self._wave_size):
-            wave, history = range(first, min(first + self._wave_size, len(self._places))), []
-            self._begin(wave)
-            while self._solvers and len(history) < self._max_epochs:
-                self._advance()
-                history.append(
-                    sum((self._solvers.get(k) or self._outcomes[k]).objective for k in wave)
-                )
-            for number in list(self._solvers):
-                self._retire(number)
-            histories.append(history)
+        numbers, size = range(len(self._places)), self._wave_size
+        histories = [self._solve_wave(numbers[first : first + size]) for first in numbers[::size]]
         n_epochs = max(map(len, histories))
-        return sum(np.pad(own, (0, n_epochs - len(own)), "edge") for own in histories).tolist()
+        padded = [np.pad(own, (0, n_epochs - len(own)), "edge") for own in histories]
+        return np.sum(padded, axis=0).tolist()
+
+    def _solve_wave(self, wave: range) -> list[float]:
+        history: list[float] = []
+        self._begin(wave)
+        while self._solvers and len(history) < self._max_epochs:
+            self._advance()
+            history.append(sum((self._solvers.get(k) or self._outcomes[k]).objective for k in wave))
+        for number in list(self._solvers):
+            self._retire(number)
+        return history
 
 
 def solve(

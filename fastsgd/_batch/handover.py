@@ -21,7 +21,7 @@ class Outcome(NamedTuple):
     objective: float
     loss: float
     squared_slope: float
-    curvature: Array
+    curvature: Array | float
     moments: CurvatureMoments | None
 
     @classmethod
@@ -37,9 +37,10 @@ def handover(assembly: Assembly, outcomes: Sequence[Outcome]) -> dict[str, Any]:
     n_coupled, fit_intercept = assembly.costs.n_coupled, bool(penalty.free[-1])
     measured = [outcome.moments for outcome in outcomes if outcome.moments is not None]
     if measured:
-        scale = 1 / (len(measured) * n_coupled)
-        first = scale * sum((m.first / m.total).sum(axis=0) for m in measured)
-        second = scale * sum((m.second / m.total).sum(axis=0) for m in measured)
+        first, second = np.zeros((2, dataset.width))
+        for own in measured:
+            first += (own.first / own.total).mean(axis=0) / len(measured)
+            second += (own.second / own.total).mean(axis=0) / len(measured)
     else:
         first, second = dataset.column_means(), dataset.column_sizes
     moments = CurvatureMoments(first[None], second[None])

@@ -57,7 +57,7 @@ def _allows_sdca(costs: Costs) -> bool:
 
 def _sdca_passes(costs: Costs, sizes: Array, natural_width: float) -> tuple[float, Array]:
     """Return the cost of SDCA in passes, with the best number of large columns whitened."""
-    n_unpenalised = np.count_nonzero(sizes == np.inf)
+    n_unpenalised = int(np.count_nonzero(sizes == np.inf))
     room = (tuning.MOST_DOMINANT_COLUMNS if costs.n_coupled == 1 else 0) - n_unpenalised
     if room < 0:
         return math.inf, np.empty(0, int)

@@ -135,7 +135,7 @@ class Barrier(Datafit):
         for ramp, dual in zip(self.loss.ramps, duals, strict=True):
             u = np.where(dual < 0, ramp.high, ramp.low) + dual - self.tilt * self.height
             slopes += (ramp.sign or -y) * u
-        lasts = sum(map(np.abs, duals)) >= _LASTING * sum(map(np.abs, before))
+        lasts = np.abs(duals).sum(axis=0) >= _LASTING * np.abs(before).sum(axis=0)
         return StepEnd(totals, slopes * table.shares(rows, self.weight_scale), lasts)
 
     def lowered_to(self, height: float) -> Self:

@@ -104,11 +104,8 @@ class GroupMember:
         self._group, self._lane, self._tolerance = group, lane, tolerance
         self._state, self._last_gap = group.lanes[:, lane], math.inf
         self.objective = self.constant_loss = tolerance.constant_loss
-        self._aim, self._start, self._start_objective = (
-            self.objective / CUT_PER_EPOCH,
-            None,
-            math.inf,
-        )
+        self._aim, self._start_objective = self.objective / CUT_PER_EPOCH, math.inf
+        self._start: Array | None = None
         self.verdict, self.n_passes = Verdict.GO_ON, 0.0
 
     def start_cold(self, signs: Array) -> None:

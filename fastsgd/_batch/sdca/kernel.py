@@ -1,7 +1,7 @@
 """Coordinate steps on the dual variable of each row, and their duality gaps."""
 
 import math
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -81,13 +81,13 @@ prefetch_bounds = by_layout(lambda X, row: None, lambda X, row: prefetch_near(X[
 
 
 @helper
-def next_random(state: int) -> int:
+def next_random(state: Any) -> Any:
     """Knuth's linear congruential generator. Only its high bits are any good."""
     return state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
 
 
 @helper
-def shuffle(rows: Array, count: int, random: int) -> int:
+def shuffle(rows: Array, count: int, random: Any) -> Any:
     for i in range(1, count):
         random = next_random(random)
         j = ((random >> np.uint64(32)) * np.uint64(i + 1)) >> np.uint64(32)
