@@ -28,7 +28,7 @@ from fastsgd._sgd.optimizers import (
     adam_fill,
     formula_of,
     next_fill,
-    prefetch_moments,
+    prefetch_weights,
     update_coefficients,
     update_intercepts,
 )
@@ -91,8 +91,7 @@ def descend(
         mean, shrink = 1 / (batch.stop - batch.start), max(1 - eta * l2, _FULL_SHRINK)
         if moments is None and scale * shrink < _SMALLEST_SCALE:
             scale = _flush(X, step, model, scale, lasso, None, average)
-        if moments is not None:
-            prefetch_moments(X, batch, model, moments)
+        prefetch_weights(X, batch, model, moments)
         if lasso is not None:
             n_listed = catch_up_batch(lasso, X, batch, step, model, moments, average)
         if coasting is not None and coasts:

@@ -24,7 +24,7 @@ Sums: TypeAlias = tuple[float, float, float]  # of a weight's moves, its movers 
 MERGES = "momentum", "average"
 # Handing out a slice and merging it cost about as much as reading this many entries,
 # and this many more for each weight.
-_SLICE_ENTRIES, _ENTRIES_PER_WEIGHT = 150_000, 1
+_SLICE_ENTRIES, _ENTRIES_PER_WEIGHT = 150_000, 2
 _AMPLE_MERGES = 9  # for each further thread; with them, overshoot is a percent or two
 _BLOCK = 512  # weights whose sums stay in the first cache
 # The sums share one vector. With more arrays in a loop, LLVM would not vectorise it.

@@ -28,6 +28,7 @@ _ADAGRAD_EPSILON = 1e-10
 _ADAM_EPSILON = 1e-8
 _ADAM_DECAY = 0.999
 _NEGLIGIBLE = 1e-290
+_NEAR_VALUES = 8 * CACHED_VALUES  # So many stay in the last cache while X streams through it.
 
 
 class RepeatedColumnError(Exception):
@@ -160,20 +161,22 @@ def _mean(batch: Batch) -> float:
     return 1 / (batch.stop - batch.start)
 
 
-def _prefetch_moments(X: Rows, batch: Batch, model: Model, moments: Moments) -> None:
-    count = n_outputs(model)
-    for position in range(batch.start, batch.stop if model.size > CACHED_VALUES else 0):
+def _prefetch_weights(X: Rows, batch: Batch, model: Model, moments: Moments | None) -> None:
+    count, n_values = n_outputs(model), model.size * (1 if moments is None else 1 + N_MOMENTS)
+    for position in range(batch.start, batch.stop if n_values > _NEAR_VALUES else 0):
         # The indices of that row are on their way already.
         for entry in stored(X, row_at(batch.order, position + batch.ahead // 4)):
             first = np.int64(X[1][entry]) * count
             for offset in range(0, count, WIDTH):
                 prefetch(model.values, first + offset)
-            for offset in range(0, LAST_STEP * count, WIDTH):
-                prefetch(moments.values, N_MOMENTS * first + offset)
-            prefetch(moments.values, N_MOMENTS * first + LAST_STEP * count)
+            if moments is not None:
+                for offset in range(0, LAST_STEP * count, WIDTH):
+                    prefetch(moments.values, N_MOMENTS * first + offset)
+                prefetch(moments.values, N_MOMENTS * first + LAST_STEP * count)
 
 
-prefetch_moments = by_layout(lambda X, batch, model, moments: None, _prefetch_moments)
+# Ask for what the columns of a later row hold, if the model is large.
+prefetch_weights = by_layout(lambda X, batch, model, moments: None, _prefetch_weights)
 
 
 @helper
