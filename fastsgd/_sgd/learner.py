@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -109,30 +109,32 @@ class ScheduledLearner:
 
 
 def _pace(options: ScheduledOptions, record: Record) -> Pace:
-    plateau = Plateau(record.best, record.n_stale)
-    return Pace(options.schedule, options.adaptive, options.patience, plateau, record.slowdown)
+    return Pace(options.schedule, options.adaptive, options.patience, slowdown=record.slowdown)
 
 
 def _reviewed(
     options: ScheduledOptions, record: Record, objective: float, rate: float, score: float | None
 ) -> tuple[Record, bool]:
     """Return the record after an epoch, and whether its objective, or the score, has settled."""
-    pace, settled = _pace(options, record), False
+    n_epochs, best, n_stale, slowdown, reference_loss = record
+    plateau, settled = Plateau(best, n_stale), False
     if options.tol is not None:
         value, unit = (objective, abs(objective)) if score is None else (-score, 1.0)
-        settled = pace.has_settled(value, options.tol * unit, rate)
-    plateau = pace.plateau.best, pace.plateau.n_stale
-    return Record(record.n_epochs + 1, *plateau, pace.slowdown, record.reference_loss), settled
+        if plateau.reached(value, options.tol * unit, options.patience):
+            pace = _pace(options, record)
+            settled, slowdown = not pace.slow_down(rate), pace.slowdown
+    return Record(n_epochs + 1, plateau.best, plateau.n_stale, slowdown, reference_loss), settled
 
 
 def _objectives(problem: Problem, coef: Array, seen: Array) -> list[float]:
     """Return the mean loss that a pass saw, plus the penalty."""
-    (weight, *losses), penalty = seen.tolist(), problem.penalty
-    values = [loss / weight for loss in losses]
-    for k, row in enumerate(coef):
-        values[k] += penalty.l2 / 2 * float(row @ row) if penalty.l2 else 0.0
-        values[k] += penalty.l1 * float(np.abs(row).sum()) if penalty.l1 else 0.0
-    return [sum(values)] if problem.loss.is_multiclass else values
+    (weight, *values), l1, l2 = seen.tolist(), problem.penalty.l1, problem.penalty.l2
+    for k, loss in enumerate(values):
+        row = coef[k]
+        values[k] = loss / weight + (l2 / 2 * float(row.dot(row)) if l2 else 0.0)
+        if l1:
+            values[k] += l1 * float(np.abs(row).sum())
+    return [sum(values)] if len(values) > 1 and problem.loss.is_multiclass else values
 
 
 class ScheduledFit:
@@ -290,8 +292,11 @@ class ScheduledTrainer:
         # A schedule of the user's own may depend on more than the step, so it is not read ahead.
         is_named = getattr(options.schedule, "__module__", "") == "fastsgd.schedules"
         self._serves_rows = is_named and options.batch_size is not None
-        self._rates_from = lru_cache(1)(
-            lambda step: rates_between(options.schedule, step, step + _RATES_AHEAD)
+        self._first_rate, self._rates = 0, NO_VALUES
+        self._row_loss = cache(partial(options.row_loss, problem.loss))
+        self._is_bounded, self._is_squared = (
+            problem.loss.has_bounded_slope,
+            problem.loss.constant_hessian,
         )
 
     def learn(self, previous: Any, start: Any, block: Block, targets: Any) -> ScheduledLearner:
@@ -321,36 +326,39 @@ class ScheduledTrainer:
         if not (self._serves_rows and isinstance(X, np.ndarray) and _are_in_step(learner)):
             return None
         descent, n_rows, weight = learner.descent.copy(), learner.n_rows + 1, learner.weight + 1.0
-        coef, intercept, step = descent.coef, descent.intercept, descent.state.steps
-        ahead = self._rates_from(step - step % _RATES_AHEAD)
-        rate, several = ahead.item(step % len(ahead)) / records[0].slowdown, len(coef) > 1
+        coef, state, penalty = descent.coef, descent.state, problem.penalty
+        rates, several = self._rate_at(state.steps), len(coef) if len(coef) > 1 else None
+        if records[0].slowdown != 1:
+            rates = rates / records[0].slowdown
         data = X, y[0].astype(np.int64) if several else y[0], NO_VALUES, n_rows / weight
-        visit = data, _FIRST_ROW, np.array([rate]), options.row_loss(problem.loss, len(coef))
-        model = coef[:, None], intercept, problem.fit_intercept, descent.state
-        kernel = len(coef) if several else None, None, problem.penalty.l1 or None
-        seen = descend_at_once(*visit, *model, *kernel, problem.penalty.l2)
-        if not (len(seen) and self._is_tame(descent, X, data[1], records)):
+        visit = data, _FIRST_ROW, rates, self._row_loss(len(coef))
+        model = coef[:, None], descent.intercept, problem.fit_intercept, state
+        seen = descend_at_once(*visit, *model, several, None, penalty.l1 or None, penalty.l2)
+        if not (len(seen) and (self._is_bounded or self._is_tame(descent, X, data[1], records))):
             return None
-        objectives = _objectives(problem, coef, seen)
-        pairs = zip(records, objectives, strict=True)
-        records, settled = zip(
-            *(_reviewed(options, *pair, rate, None) for pair in pairs), strict=True
-        )
-        outcome = learner.penalty, learner.epsilon, all(settled), sum(objectives), rate
-        return ScheduledLearner(descent, [*records], n_rows, weight, *outcome)
+        objectives, rate = _objectives(problem, coef, seen), rates.item()
+        records, converged = records.copy(), True
+        for k, objective in enumerate(objectives):
+            records[k], settled = _reviewed(options, records[k], objective, rate, None)
+            converged &= settled
+        outcome = penalty, learner.epsilon, converged, sum(objectives), rate
+        return ScheduledLearner(descent, records, n_rows, weight, *outcome)
+
+    def _rate_at(self, step: int) -> Array:
+        if not 0 <= step - self._first_rate < len(self._rates):
+            rates = rates_between(self._options.schedule, step, step + _RATES_AHEAD)
+            self._first_rate, self._rates = step, np.resize(rates, (_RATES_AHEAD, 1))
+        return self._rates[step - self._first_rate]
 
     def _is_tame(self, descent: Descent, X: Array, y: Array, records: list[Record]) -> bool:
         """Whether the new model's loss on its row is within the limit that is known."""
-        if self._problem.loss.has_bounded_slope:
-            return True
         coef, intercept = descent.model(self._problem.penalty.has_l1)
-        if len(coef) == 1 and self._problem.loss.constant_hessian:
+        if self._is_squared and len(coef) == 1:
             residual = float(np.vdot(X, coef)) + intercept.item() - y.item()
-            losses = [residual * residual / 2]
-        else:
-            data, loss = (X, y, NO_VALUES, 1.0), self._problem.loss.compiled
-            losses = summed_losses(data, loss, _FIRST_ROW, coef, intercept).tolist()
-        return all(v <= BLOW_UP * r.reference_loss for v, r in zip(losses, records, strict=True))
+            return residual * residual / 2 <= BLOW_UP * records[0].reference_loss
+        data, loss = (X, y, NO_VALUES, 1.0), self._problem.loss.compiled
+        limits = [BLOW_UP * record.reference_loss for record in records]
+        return bool((summed_losses(data, loss, _FIRST_ROW, coef, intercept) <= limits).all())
 
 
 def _are_in_step(learner: ScheduledLearner) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Self
 
 from fastsgd._jit.compilation import Array
 from fastsgd.schedules import Schedule, rates_between
@@ -17,14 +16,6 @@ class Plateau:
 
     best: float = math.inf
     n_stale: int = 0
-
-    def saved(self) -> dict[str, Any]:
-        """Return plain data for a pickle. Its keys are part of the format."""
-        return {"best": self.best, "n_stale": self.n_stale}
-
-    @classmethod
-    def restored(cls, saved: dict[str, Any]) -> Self:
-        return cls(saved["best"], saved["n_stale"])
 
     def reached(self, value: float, tolerance: float, patience: int) -> bool:
         self.n_stale = self.n_stale + 1 if value >= self.best - tolerance else 0
@@ -54,9 +45,10 @@ class Pace:
 
     def has_settled(self, value: float, tolerance: float, rate: float) -> bool:
         """Note an epoch's value. Return whether it is on a plateau, with no slowing down left."""
-        if not self.plateau.reached(value, tolerance, self.patience):
-            return False
-        if self.adaptive and rate > _SLOWEST_RATE:
+        return self.plateau.reached(value, tolerance, self.patience) and not self.slow_down(rate)
+
+    def slow_down(self, rate: float) -> bool:
+        """Answer a plateau at this rate. Return whether the rate could still fall."""
+        if can_fall := self.adaptive and rate > _SLOWEST_RATE:
             self.slowdown *= _SLOWDOWN
-            return False
-        return True
+        return can_fall

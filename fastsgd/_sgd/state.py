@@ -102,12 +102,10 @@ class State(StateFields):
 
     def copy(self) -> Self:
         """Return a state that goes on independently of this one."""
-        arrays: list[Any] = [array if array is None else array.copy() for array in self._arrays]
-        return tuple.__new__(type(self), (*self[: -len(arrays)], *arrays))
-
-    @property
-    def _arrays(self) -> tuple[Any, ...]:
-        return self.counts, self.paid, self.moments, self.total
+        optimizer, momentum, average_from, shape, counts, paid, moments, total = self
+        arrays = [array if array is None else array.copy() for array in (paid, moments, total)]
+        fields = optimizer, momentum, average_from, shape, counts.copy(), *arrays
+        return tuple.__new__(type(self), fields)
 
 
 def arrays_of(state: State) -> dict[str, Array]:

@@ -345,7 +345,8 @@ def _check_state(state: Any, coef: Array) -> None:
     if not isinstance(state, State):
         raise TypeError(f"state must be a fastsgd.kernels.State or None; got {state!r}.")
     arguments.check_state(state.shape, coef.shape)
-    if not all(array is None or array.flags.writeable for array in state._arrays):
+    arrays = state.counts, state.paid, state.moments, state.total
+    if not all(array is None or array.flags.writeable for array in arrays):
         raise ValueError("state is updated in place, but is read-only. Pass state.copy().")
 
 
