@@ -45,11 +45,11 @@ class Descents:
                 finishes[name] = runs[0].epochs, min(run.seconds for run in runs)
         return finishes
 
-    @named("Time to within 0.1% of the least loss, by descent", "seconds")
+    @named("Time to within 0.1%, by descent", "seconds")
     def track_duration(self, finishes: dict[str, tuple[int, float]], descent: str) -> float:
         return finishes[descent][1]
 
-    @named("Epochs to within 0.1% of the least loss, by descent", "epochs")
+    @named("Epochs to within 0.1%, by descent", "epochs")
     def track_epochs(self, finishes: dict[str, tuple[int, float]], descent: str) -> int:
         return finishes[descent][0]
 
@@ -61,7 +61,7 @@ class RawColumns:
     def setup(self, problem: str, solver: str) -> None:
         self.problem = _PROBLEMS[problem](*_SHAPE)
 
-    @named("Time to within 0.01%: the default fit and gradient descent", "seconds")
+    @named("Raw columns: time to within 0.01%", "seconds")
     def track_seconds(self, problem: str, solver: str) -> float:
         """For gradient descent on the correlated problem this is a lower bound, near the cap."""
         if solver != "fastsgd":
@@ -71,13 +71,13 @@ class RawColumns:
             raise RuntimeError(f"fastsgd stopped at an excess of {result.runs[0].excess:.1e}")
         return result.seconds
 
-    @named("Passes to within 0.01%: the default fit and gradient descent", "passes")
+    @named("Raw columns: passes to within 0.01%", "passes")
     def track_passes(self, problem: str, solver: str) -> int:
         if solver == "fastsgd":
             return 1 + 2 * fit(self.problem, tol=_EXCESS).n_iter_
         return 1 + baseline.best_plan(self.problem, _EXCESS)[1]
 
-    @named("Peak memory: the default fit and gradient descent")
+    @named("Raw columns: peak memory")
     def peakmem_fit(self, problem: str, solver: str) -> None:
         """The whole process, with X. Every step of gradient descent needs the same memory."""
         if solver == "fastsgd":
