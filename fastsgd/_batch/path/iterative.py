@@ -37,10 +37,14 @@ class _Solution(NamedTuple):
     duals: Array | None  # From SDCA.
     point: Iterate | None  # From Newton's method.
 
-    def start_under(self, penalty: Penalty) -> Array | Iterate:
+    def start_in(self, assembly: Assembly) -> Array | Iterate:
         """A smooth loss has the same gradient under any penalty, so that needs no new pass."""
         if (point := self.point) is None or point.datafit.loss.is_piecewise:
             return self.model
+        if assembly.costs.suits_svrg and not assembly.dataset.sparse:
+            # From so near, full steps are the rule. Kept margins would cost each a second pass.
+            point = replace(point, snapshot=Snapshot(point.datafit, self.model))
+        penalty = assembly.objective.penalty
         rise = penalty.value(self.model) - self.penalty.value(self.model)
         gradient = point.gradient + (penalty.l2 - self.penalty.l2) * self.model
         return replace(
@@ -109,7 +113,7 @@ class IterativePath:
         may_sweep = assembly.dataset.sparse or assembly.costs.problem.loss.is_piecewise
         if may_sweep and assembly.plan.method is Method.SDCA:
             return assembly.solver(k, last and last.model, last and last.duals)
-        return assembly.newton(k, last and last.start_under(assembly.objective.penalty))
+        return assembly.newton(k, last and last.start_in(assembly))
 
 
 @dataclass
