@@ -30,7 +30,7 @@ from benchmarks.support.sizes import rows
 from fastsgd import SGDClassifierCV, SGDRegressor, SGDRegressorCV
 
 # "Fashion" takes two minutes.
-_SPEED_UPS = {"LassoCV": 5, "RidgeCV": 2, "Fashion": 3, "pooled shirts": 3, "pooled classes": 3}
+_SPEED_UPS = {"LassoCV": 5, "RidgeCV": 2, "Fashion": 3, "pooled Fashion": 3}
 _SHIRT = 6  # the hardest class
 _TIGHT = 1e-14
 _LASSO_SEARCHES = {
@@ -66,15 +66,13 @@ class _Match(NamedTuple):
 
 
 def _on_images(case: str) -> tuple[Any, Any, Array, Array, int]:
-    """Shirts against the rest, or all ten classes on a fifth of the rows."""
+    """Shirts against the rest, from all pixels or from the means of squares of four."""
     pixels, labels = corpora.fashion()
     if case != "Fashion":
         pixels = pixels.reshape(-1, 14, 2, 14, 2).mean(axis=(2, 4)).reshape(len(labels), -1)
-    loss, y, n_rows = "log_loss", labels == _SHIRT, len(labels) * 11 // 12
-    if case == "pooled classes":
-        loss, y, n_rows = "multinomial", labels, len(labels) // 5
+    y, n_rows = labels == _SHIRT, len(labels) * 11 // 12
     Cs = np.geomspace(1e-4, 1e4, 10)  # the peer's default
-    ours = SGDClassifierCV(loss, alphas=1 / (Cs * n_rows * 0.8), random_state=0)
+    ours = SGDClassifierCV("log_loss", alphas=1 / (Cs * n_rows * 0.8), random_state=0)
     peer = LogisticRegressionCV(Cs=Cs, scoring="neg_log_loss")
     return ours, peer, scale(pixels.astype(float)), y, n_rows
 
@@ -113,7 +111,7 @@ def _match(case: str) -> _Match:
         warnings.simplefilter("ignore", FutureWarning)
         peer_seconds = min(timed(peer.fit, *training)[0] for _ in range(2 - is_long))
     clone(ours).fit(X[:2000, ::10], y[:2000])  # Loads the compiled kernels.
-    (seconds,) = best_seconds(lambda: ours.fit(*training), repeats=1 if is_long else 3)
+    (seconds,) = best_seconds(lambda: ours.fit(*training), repeats=1 if case == "Fashion" else 2)
     losses = [_test_loss(model, *test) for model in (ours, peer)]
     note = "{:.6g} / {:.6g}".format(*losses)
     return _Match(ratio(peer_seconds, seconds), Figure(100 * (losses[0] / losses[1] - 1), note))

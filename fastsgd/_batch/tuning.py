@@ -58,7 +58,7 @@ def agree(values: Array, others: Array, factor: float) -> bool:
     return bool(np.all((values <= factor * others) & (others <= factor * values)))
 
 
-def mostly_agree(diagonal: Array, other: Array) -> bool:
+def mostly_agree(diagonal: Array, other: Array, factor: float = LENT_MISMATCH) -> bool:
     """Whether one Hessian makes a good preconditioner for another, to judge by their diagonals."""
-    are_alike = (diagonal <= LENT_MISMATCH * other) & (other <= LENT_MISMATCH * diagonal)
+    are_alike = (diagonal <= factor * other) & (other <= factor * diagonal)
     return bool(np.mean(are_alike) >= ALIKE_COLUMNS)

@@ -26,6 +26,8 @@ from fastsgd.losses import Loss
 ProblemOf: TypeAlias = Callable[[Dataset], Problem]
 
 _MOST_KEPT_ENTRIES = 1 << 22  # Every output may hold a sample of this size.
+_SHARED_GROWTH = 6.0  # A sample that serves five folds and the whole can be so much larger.
+_STALE = 1.15  # It is drawn again once the Hessian's diagonal has changed by this factor.
 _MOST_LOANS = 6  # A fit that needs more steps is better off with samples of its own.
 
 
@@ -63,6 +65,8 @@ class IterativePath:
     ) -> None:
         self._folds, self._problems = folds, [problem_of(fold.training) for fold in folds]
         self._outputs_by_loss = outputs_by_loss(losses)
+        if not losses[0].constant_hessian:  # The large shared sample beats minibatches.
+            options = options._replace(batch_size=None)
         self._options, self._max_epochs = options, max_epochs
         self.converged = True
 
@@ -78,7 +82,7 @@ class IterativePath:
             keeps_rows = assemblies[0][1].costs.fits_in_one_wave(n_problems)
             waves = defaultdict[Any, dict](dict)
             for number, assembly in assemblies:
-                _share_samples(assembly, samples, self._options.seed)
+                _share_samples(assembly, samples, self._options.seed, lends=number == 0)
                 for k, output in enumerate(assembly.outputs[: assembly.n_problems]):
                     task = self._solve(assembly, k, solutions.get((number, output)), keeps_rows)
                     wave = None if keeps_rows else (number, k // (LANES * dataset.table.n_threads))
@@ -126,21 +130,24 @@ class SharedSample:
     grams: Array | None = None
     diagonals: Array | None = None
 
-    def rescaled_to(self, diagonals: Array) -> Array | None:
+    def rescaled_to(self, diagonals: Array, mismatch: float) -> Array | None:
         """Return a copy that stands for these diagonals, if they are like its own."""
         own = self.diagonals
         if self.grams is None or own is None or own.shape != diagonals.shape:
             return None
-        if np.any(diagonals[own == 0]) or not tuning.mostly_agree(diagonals, own):
+        if np.any(diagonals[own == 0]) or not tuning.mostly_agree(diagonals, own, mismatch):
             return None
         roots = np.sqrt(np.where(own > 0, diagonals / own, 1.0))
         return self.grams * roots[:, None] * roots[..., None]
 
 
-class _BorrowingBuilder(Builder):
-    def __init__(self, assembly: Assembly, seed: int, sample: SharedSample) -> None:
+class _SharingBuilder(Builder):
+    """The first fold's keeps a large sample up to date, and all folds borrow that."""
+
+    def __init__(self, assembly: Assembly, seed: int, sample: SharedSample, lends: bool) -> None:
         super().__init__(assembly.objective, assembly.costs, seed, assembly.shared)
-        self._sample, self._loans_left = sample, _MOST_LOANS
+        self._sample, self._lends, self._loans_left = sample, lends, _MOST_LOANS
+        self._sample_growth = _SHARED_GROWTH if lends else 1.0
 
     def improve(self, failed: Preconditioner) -> None:
         self._loans_left = 0
@@ -152,19 +159,21 @@ class _BorrowingBuilder(Builder):
         if len(heads) < len(snapshot.model):  # One factor for all classes is small, and cheap.
             return (yield from super()._grams(snapshot, moments, heads))
         diagonals = np.take_along_axis(moments.second, heads, axis=1)
-        if self._loans_left and (grams := self._sample.rescaled_to(diagonals)) is not None:
+        mismatch = _STALE if self._lends else tuning.LENT_MISMATCH
+        if self._loans_left and (lent := self._sample.rescaled_to(diagonals, mismatch)) is not None:
             self._loans_left -= 1
-            return grams, False
+            return lent, False
         grams, exact = yield from super()._grams(snapshot, moments, heads)
-        if (len(grams) > 1 or not exact) and grams.size <= _MOST_KEPT_ENTRIES:
+        if self._lends and grams.size <= _MOST_KEPT_ENTRIES:
             self._sample.grams, self._sample.diagonals = grams.copy(), diagonals
         return grams, exact
 
 
-def _share_samples(assembly: Assembly, samples: list[SharedSample], seed: int) -> None:
-    """Let an assembly borrow samples, if its steps are corrected with the true Hessian."""
+def _share_samples(assembly: Assembly, samples: list[SharedSample], seed: int, lends: bool) -> None:
+    """Let an assembly borrow, if its own Hessians would only be approximate too."""
     costs = assembly.costs
-    is_corrected = costs.suits_svrg or (costs.n_coupled > 1 and costs.problem.penalty.is_smooth)
-    if is_corrected and not costs.problem.loss.constant_hessian:
+    is_sampled = costs.suits_svrg and costs.sample_rows(costs.width) < np.inf
+    by_blocks = costs.n_coupled > 1 and costs.problem.penalty.is_smooth
+    if (is_sampled or by_blocks) and not costs.problem.loss.constant_hessian:
         outputs = assembly.outputs[: assembly.n_problems]
-        assembly.builders = [_BorrowingBuilder(assembly, seed, samples[k]) for k in outputs]
+        assembly.builders = [_SharingBuilder(assembly, seed, samples[k], lends) for k in outputs]
