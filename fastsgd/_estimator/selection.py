@@ -91,10 +91,12 @@ def select_and_fit(
 
     penalty = problem.penalty.times(float(path.alphas[path.best]))
     best = replace(settings, problem=problem._replace(penalty=penalty))
-    start = dataset.to_caller([path.models[path.best]])
-    model._fit(
-        source, targets, reader.encoding, best, {"X": X, "y": y}, start[:, :-1], start[:, -1]
-    )
+    # A barrier or SDCA gains little from a start, and ends nearer to a plain fit without one.
+    start: tuple[Array, ...] = ()
+    if not (problem.loss.is_piecewise or dataset.sparse):
+        weights = dataset.to_caller([path.models[path.best]])
+        start = weights[:, :-1], weights[:, -1]
+    model._fit(source, targets, reader.encoding, best, {"X": X, "y": y}, *start)
     # Zeros that are never written take no memory.
     coefs = np.zeros((*path.models.shape[:2], dataset.n_features))
     coefs[..., dataset.kept(np.arange(dataset.n_features))] = path.models[..., :-1] + 0.0
