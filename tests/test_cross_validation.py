@@ -98,6 +98,7 @@ def test_several_classes(loss):
         {"positive": True},
         {"penalty_factor": [0, 1, 2, 0, 5, 1], "penalty": "l1"},
         {"fit_intercept": False},
+        {"penalty": "l1", "fit_intercept": False},
         {"standardize": False},
         {"cv": ShuffleSplit(12, train_size=0.5, test_size=0.3, random_state=0)},
     ],

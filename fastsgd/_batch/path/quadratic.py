@@ -136,7 +136,7 @@ class QuadraticPath:
             root = self._root(dataset, gram, zeros)
             return RootMetric((root.matrix() * (scale / root.scale)).T)
 
-        metric = GramMetric(gram, scale / np.sqrt(weight), find_root)
+        metric = GramMetric(np.ascontiguousarray(gram), scale / np.sqrt(weight), find_root)
         coefs, steps = np.zeros_like(with_targets), list[MetricProx]()
         for alpha in alphas:
             if not steps or l2.any():
