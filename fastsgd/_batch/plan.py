@@ -38,6 +38,9 @@ def select(costs: Costs, scales: Callable[[], tuple[Array, float]]) -> Plan:
         passes, dominant = _sdca_passes(costs, *scales())
         if passes < affordable_passes:
             return Plan(Method.SDCA, dominant, 2 * newton_cost(costs) / costs.sdca_pass)
+        trial_passes = _trial_share(costs) * affordable_passes
+        if passes < math.inf and trial_passes > tuning.SDCA_PASSES:
+            return Plan(Method.SDCA, dominant, trial_passes)
     if not costs.problem.penalty.is_smooth:
         return Plan(Method.PROXIMAL_NEWTON)
     if preconditioner_for(costs, costs.first_budget)[0] is not Kind.CHOLESKY:
@@ -45,6 +48,20 @@ def select(costs: Costs, scales: Callable[[], tuple[Array, float]]) -> Plan:
     if costs.sample_rows(costs.n_coupled * costs.width) > costs.n_rows:
         return Plan(Method.NEWTON)
     return Plan(Method.SVRG if costs.suits_minibatches else Method.NEWTON_CG)
+
+
+def _trial_share(costs: Costs) -> float:
+    """Return the share of Newton's cost to spend on SDCA although its condition speaks against it.
+
+    Where classes can be separated, as they often can on wide sparse rows, few rows keep any
+    curvature, and a weak penalty hardly slows SDCA. Only a trial can tell. It may be longer for a
+    barrier, which conjugate gradients then find much harder than estimated.
+    """
+    loss, penalty = costs.problem.loss, costs.problem.penalty
+    is_wide = costs.sparse and costs.cholesky(costs.width) > costs.first_budget
+    if not (is_wide and loss.targets == "sign" and penalty.is_smooth):
+        return 0.0
+    return 1.0 if loss.is_piecewise else tuning.SDCA_TRIAL_SHARE
 
 
 def _allows_sdca(costs: Costs) -> bool:

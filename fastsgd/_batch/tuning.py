@@ -47,6 +47,7 @@ ALIKE_COLUMNS = 0.9  # The rest live in a few rows, so no two steps or folds agr
 
 # SDCA takes this many passes, plus so many times its condition, mean(|x|^2) * curvature / (l2 * n).
 SDCA_PASSES, SDCA_PASSES_PER_CONDITION = 10, 2
+SDCA_TRIAL_SHARE = 1 / 4  # of the cost of Newton's method, where SDCA may be lucky
 SDCA_LASSO_PASSES = 300  # under L1, where it solves a series of proximal problems
 # Newton's steps are exact and need no seed, so SDCA must save so much on each of a few problems.
 LEAST_SAVING, FEW_PROBLEMS = 2e7, 8

@@ -13,7 +13,7 @@ from benchmarks.robustness import FAMILIES, quick_slice
 from fastsgd import SGDClassifier, SGDRegressor
 from fastsgd._batch import tuning
 from fastsgd._batch.costs import Costs
-from fastsgd._batch.plan import Kind, preconditioner_for, select
+from fastsgd._batch.plan import Kind, newton_cost, preconditioner_for, select
 from fastsgd._objective.penalty import Penalty, Problem
 from fastsgd.losses import get_loss
 
@@ -65,9 +65,12 @@ def test_few_rows_get_woodbury_until_it_fails():
     assert preconditioner_for(costs, costs.first_budget * tuning.GROWTH)[0] is Kind.CHOLESKY
 
 
-def test_sdca_is_not_tried_where_a_few_of_many_columns_dominate():
-    costs = Costs(Problem(get_loss("hinge"), L2, True), 2000, 3001, 11, 1, True, True)
-    assert select(costs, lambda: (np.geomspace(1e-2, 1e8, 3001), 1.0)).method == "newton-cg"
+@pytest.mark.parametrize(("loss", "share"), [("log_loss", 0.25), ("hinge", 1), ("quantile", 0)])
+def test_sdca_gets_at_most_a_trial_where_a_few_of_many_columns_dominate(loss, share):
+    costs = Costs(Problem(get_loss(loss), L2, True), 20_000, 3001, 11, 1, True, True)
+    plan = select(costs, lambda: (np.geomspace(1e-2, 1e8, 3001), 1.0))
+    assert plan.method == ("sdca" if share else "newton-cg")
+    assert not share or plan.most_passes * costs.sdca_pass <= share * newton_cost(costs)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
