@@ -39,6 +39,7 @@ class Goal(NamedTuple):
     gap: float
     negligible: float  # a row's gap
     imbalance_price: float  # what a unit of the head's proximal gradient adds to the gap
+    sweep_visits: int  # what a sweep counts for besides its rows, which limits the centre's moves
 
 
 class Cursor(NamedTuple):
@@ -171,7 +172,7 @@ def dual_sweeps(
                 add_row(X, row, change * steps[0], coef, centre, upcoming)
             else:
                 add_scaled_row(X, row, change, steps, coef, centre)
-        n_visits, position = n_visits + stop - position + SWEEP_VISITS, stop
+        n_visits, position = n_visits + stop - position + goal.sweep_visits, stop
         if position == count:
             is_met = gap + goal.imbalance_price * _imbalance(head) <= goal.gap
             count, position, n_kept, gap = 0 if is_met else n_kept, 0, 0, 0.0

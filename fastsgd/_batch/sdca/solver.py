@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from fastsgd._batch import tuning
 from fastsgd._batch.options import Method, Verdict
 from fastsgd._batch.sdca import kernel
 from fastsgd._batch.sdca.gap import FeasibleSlopes
@@ -35,6 +36,7 @@ CUT_PER_EPOCH = 30  # of the gap. Beyond it, the rows that were skipped hold mos
 SKIPPED_SHARE = 0.1  # of the gap that an epoch aims for
 MOST_PASSES_PER_EPOCH = 6
 _LEAD_ERROR = 1e-10  # relative, in two long sums that should be equal
+_OVERSHOOT = 10.0  # With kinks the gap wavers from epoch to epoch, but not by this factor.
 _WEAKEST_LEVEL = 6  # Beyond it the head is most of a row, and moving its centre can overshoot.
 IMBALANCE = 3.0  # By this factor one gap holds the other back; an epoch should cut both as much.
 
@@ -61,7 +63,9 @@ class ProxSDCA:
         self._table, self._generator = dataset.table, dataset.table.generator(seed, datafit.output)
         self.duals = np.zeros((dataset.n_rows, 4))
         self.duals[:, kernel.TARGET] = self._table.targets(datafit.output, slice(None))
-        self._level, self._metric, self._last_gap = 0, metrics(0), math.inf
+        self._level, self._metric = 0, metrics(0)
+        self._last_gap = self._least_gap = math.inf
+        self._sweep_visits = kernel.SWEEP_VISITS
         self._unsettled = self._metric.row_data[:, SHARE] > 0
         self.model = np.zeros((1, dataset.width))
         self.model[0, -1] = tolerance.baseline.intercepts[0]
@@ -150,7 +154,7 @@ class ProxSDCA:
                 self.verdict = Verdict.CONVERGED
                 return
             proximal_gap, least_aim = proved - row_gap, min(allowed, self._aim) / 2
-        self._aim = max(least_aim, row_gap / CUT_PER_EPOCH)
+        self._aim = max(least_aim, min(row_gap, self._least_gap) / CUT_PER_EPOCH)
         self._balance(proximal_gap, row_gap, allowed)
 
     def _proved_gap(self, model: Array, loss: float, row_gap: float, allowed: float) -> float:
@@ -174,7 +178,9 @@ class ProxSDCA:
     def _sweeps(self, table: Table) -> int:
         """Sweep over fewer and fewer rows, until their gap has fallen far enough."""
         design, metric, rows = table.design, self._metric, np.flatnonzero(self._unsettled)
-        goal = kernel.Goal(self._aim, self._negligible(self._aim), self._imbalance_price)
+        goal = kernel.Goal(
+            self._aim, self._negligible(self._aim), self._imbalance_price, self._sweep_visits
+        )
         given = metric.row_data, self._datafit.loss.compiled, metric.steps, goal
         state = self._lasso, self._coef, self._head, self.duals, rows
         sweeps = partial(kernel.dual_sweeps, *design.kernel_view()[:2], *given, *state)
@@ -195,12 +201,17 @@ class ProxSDCA:
         """A weaker proximal term speeds up the centres and slows the rows. Keep them even."""
         counted = max(row_gap, min(allowed, 2 * self._aim))
         is_slow = proximal_gap + counted > self._last_gap / IMBALANCE
+        has_overshot = counted > _OVERSHOOT * self._least_gap and self._lasso is None
         self._last_gap = proximal_gap + counted
+        self._least_gap = min(self._least_gap, self._last_gap)
         if is_slow and not self._datafit.loss.is_piecewise:
             self._skipped_share /= IMBALANCE  # Rows that look settled may hold the head together.
-        if is_slow and self._level < _WEAKEST_LEVEL and proximal_gap > IMBALANCE * counted:
+        if has_overshot:  # In many short sweeps, the centre went where skipped rows object.
+            self._sweep_visits = min(tuning.GROWTH * self._sweep_visits, len(self.duals) // 4)
+            self._least_gap = self._last_gap
+        elif is_slow and self._level < _WEAKEST_LEVEL and proximal_gap > IMBALANCE * counted:
             self._change_level(self._level + 1)
-        elif is_slow and self._level and counted > IMBALANCE * proximal_gap:
+        elif is_slow and self._level > 0 and counted > IMBALANCE * proximal_gap:
             self._change_level(self._level - 1)
         elif self._lasso is not None and proximal_gap > row_gap:
             # All rows feel this, so it waits until the last proximal problem is nearly solved.
