@@ -46,6 +46,7 @@ class MetricProx:
         self._is_free = np.empty(0, bool)  # Whether a weight has no kink.
 
     def __call__(self, start: Array, gradient: Array, thresholds: Array) -> Array:
+        """Settle the active weights, admit the steepest others, and repeat until none is left."""
         is_free = (thresholds == 0) & ~np.asarray(self._positive)
         if not np.array_equal(is_free, self._is_free):
             self._factor_support(is_free)

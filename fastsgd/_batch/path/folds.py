@@ -11,11 +11,11 @@ from fastsgd._design.dataset import Dataset
 from fastsgd._design.design import Design, RowSet, SparseDesign
 from fastsgd._design.table import Table
 from fastsgd._jit.compilation import Array
+from fastsgd._jit.threads import rows_in_cache
 from fastsgd._objective.datafit import Envelope, Multinomial
 from fastsgd._objective.passes import Answer, Job, Request, Result, Task
 from fastsgd.losses import Loss
 
-_SLICE_MARGINS = 1 << 17  # They stay in L2.
 _LEAST_SLICE_ROWS = 1024  # Enough for a product to outweigh the Python around it.
 _GATHERED_SHARE = 1 / 8  # Fewer columns are quicker to pick out than to multiply by zeros.
 # A held-out margin is far out if it is this many times as far from the middle of the training
@@ -89,16 +89,16 @@ def _over_margins(
 ) -> list[Any]:
     """Return ``function(rows, margins)`` for slices. Margins are models x outputs x rows."""
     vectors = models.reshape(-1, models.shape[-1])
-    multiply = multiplier(table.design, vectors)
+    multiply = _multiplier(table.design, vectors)
 
     def read(slices: Iterator[Array]) -> list[Any]:
         return [function(part, multiply(part).reshape(*models.shape[:2], -1)) for part in slices]
 
-    most_rows = max(_SLICE_MARGINS // len(vectors), _LEAST_SLICE_ROWS)
+    most_rows = rows_in_cache(len(vectors), _LEAST_SLICE_ROWS)
     return table.total(read, rows, most_rows, len(vectors))
 
 
-def multiplier(design: Design, vectors: Array) -> Callable[[Array], Array]:
+def _multiplier(design: Design, vectors: Array) -> Callable[[Array], Array]:
     """`Design.multiplier`, which skips the dense columns that a lasso leaves out."""
     used = np.flatnonzero(vectors.any(axis=0))
     if isinstance(design, SparseDesign) or len(used) > _GATHERED_SHARE * design.width:

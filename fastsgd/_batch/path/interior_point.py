@@ -19,7 +19,7 @@ from fastsgd._objective.baseline import Baseline
 from fastsgd._objective.penalty import Problem
 from fastsgd.losses import Loss
 
-_MOST_PRODUCTS = 1 << 21  # With more in a Hessian, warm starts save more than Python costs.
+_MOST_PRODUCTS = 1 << 22  # With more in a Hessian, warm starts save more than Python costs.
 _MOST_ROWS = 4096
 _BATCH_ENTRIES = 1 << 20  # This limits the weighted copies of X, one for each problem.
 _MOST_STEPS = 60  # It takes about twenty, unless rounding is in the way.
@@ -34,7 +34,8 @@ _SIDES = np.array([1.0, -1.0])[:, None]  # How u moves its distances from the lo
 def suits_interior_point(dataset: Dataset, problem: Problem) -> bool:
     ramps, n_rows = problem.loss.ramps, dataset.n_rows
     is_bounded = bool(ramps and np.isfinite(ramps).all()) and not problem.penalty.has_signs
-    return is_bounded and n_rows <= _MOST_ROWS and n_rows * dataset.width**2 <= _MOST_PRODUCTS
+    n_products = (n_rows + dataset.width) * dataset.width**2
+    return is_bounded and n_rows <= _MOST_ROWS and n_products <= _MOST_PRODUCTS
 
 
 class _Batch(NamedTuple):

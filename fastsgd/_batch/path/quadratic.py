@@ -17,14 +17,14 @@ from fastsgd._batch.path.iterative import ProblemOf
 from fastsgd._design.dataset import Dataset
 from fastsgd._design.table import Table
 from fastsgd._jit.compilation import Array
+from fastsgd._jit.threads import rows_in_cache
 from fastsgd._objective.datafit import Envelope
 from fastsgd._objective.passes import Task, run
 from fastsgd._objective.penalty import Penalty, Problem
 from fastsgd._objective.requests import Snapshot
 
 _WIDEST = 2048  # Beyond it, factoring for every alpha costs more than iterating.
-_SLICE_ENTRIES = 1 << 17  # The second product with these rows still finds them in the cache.
-_LEAST_SLICE_ROWS = 1024  # enough for a product to outweigh adding up its result
+_LEAST_SLICE_ROWS = 1024  # Enough for a product to outweigh adding up its result.
 
 
 def suits_gram(dataset: Dataset, problem: Problem) -> bool:
@@ -51,7 +51,7 @@ class _Products:
                 sums.add(rows, (targets - shifts[:, None]) * weights)
             return cls(gram, sums.total())
 
-        most_rows = max(int(_SLICE_ENTRIES / design.row_entries), _LEAST_SLICE_ROWS)
+        most_rows = rows_in_cache(design.row_entries, _LEAST_SLICE_ROWS)
         return table.total(read, rows, most_rows, design.row_entries / 32)
 
     def __iadd__(self, other: Self) -> Self:
