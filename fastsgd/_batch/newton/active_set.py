@@ -30,6 +30,7 @@ class MetricProx:
     without one move as little as they can. Each call starts from the last answer.
     """
 
+    is_solved = True  # False if the last call ran out of rounds.
     _factor: UpdatedCholesky | UpdatedWoodbury
     _signs: Array  # Those that the active weights must keep; zero if they have no kink.
     _null_moves: Array  # An orthonormal basis of the moves of such weights that P does not feel.
@@ -66,7 +67,8 @@ class MetricProx:
             excess = np.where(self._positive, -slopes, np.abs(slopes)) - least_slopes
             excess[self._factor.active] = 0.0
             violated = np.flatnonzero((excess > 0) & ~is_barred)
-            if not len(violated):
+            self.is_solved = not len(violated)
+            if self.is_solved:
                 break
             admitted = self._admit(violated[np.argsort(-excess[violated])[:room]], slopes)
         return point - self._null_moves @ ((point - start) @ self._null_moves)
@@ -78,7 +80,7 @@ class MetricProx:
         """
         factor = other._factor
         is_plain = not (self._ridge.any() or other._ridge.any() or other._null_moves.size)
-        if is_plain and isinstance(factor, UpdatedCholesky):
+        if is_plain and isinstance(factor, UpdatedCholesky) and other._point[factor.active].all():
             factor.renumber(self._metric, places)
             self._factor, self._null_moves = factor, np.zeros((len(self._point), 0))
             self._is_free = np.isin(range(len(self._point)), places[other._is_free])
@@ -87,10 +89,8 @@ class MetricProx:
     def _factor_support(self, is_free: Array) -> None:
         """Factor the free weights, then the others of the guess. Dependent ones go to zero."""
         point, self._is_free = self._point, is_free
-        self._factor, self._null_moves = (
-            empty_factor(self._metric, self._ridge),
-            np.zeros((len(point), 0)),
-        )
+        self._factor = empty_factor(self._metric, self._ridge)
+        self._null_moves = np.zeros((len(point), 0))
         if len(dependent := self._factor.append_all(np.flatnonzero(is_free))):
             directions = self._cholesky.null_directions(dependent)[0]
             self._null_moves = np.linalg.qr(directions)[0] * is_free[:, None]

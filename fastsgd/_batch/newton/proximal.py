@@ -150,7 +150,8 @@ class ProximalSteps:
         move.ravel()[coordinates] = target * scale - start
         self._last_target = point.model + move
         decrement = max(penalty.linear_gain(point.model, point.gradient, move), 0.0)
-        return Step(move, decrement, decrement, Method.PROXIMAL_NEWTON)
+        bound = decrement if prox.is_solved else math.inf
+        return Step(move, decrement, bound, Method.PROXIMAL_NEWTON)
 
     def _on_factor(self, point: Iterate, factor: Cholesky, last_length: float) -> Step:
         metric, scale = RootMetric(factor.root.matrix().T), factor.root.scale
@@ -193,7 +194,9 @@ class ProximalSteps:
         )
         slopes = reach[undecided] / self._inverse_spreads(point)[undecided]
         least = least_curvature(point.moments, self._objective.penalty)[undecided]
-        return step._replace(decrement_bound=step.decrement + float(np.sum(slopes**2 / least)))
+        return step._replace(
+            decrement_bound=step.decrement_bound + float(np.sum(slopes**2 / least))
+        )
 
 
 def smallest(values: Array, count: float) -> Array:
