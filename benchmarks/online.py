@@ -5,14 +5,16 @@ import tracemalloc
 from collections.abc import Callable
 from functools import cache, partial
 from importlib.util import find_spec
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import scipy.sparse as sp
 from sklearn import linear_model
 
 from benchmarks.support import generated
-from benchmarks.support.clock import best_seconds, timed
+from benchmarks.support.clock import best_seconds, run_python, timed
 from benchmarks.support.figures import Figure, Target, duration, ratio, skipped, tracker
 from benchmarks.support.fitting import model_of
 from benchmarks.support.objective import Array
@@ -54,6 +56,42 @@ def track_hashed_accuracy(case: str) -> Figure:
     """Hashed glosses, one pass: scikit-learn's held-out accuracy less ours"""
     theirs, ours = _hashed_pass(case)[1]
     return Figure(100 * (theirs - ours), f"{theirs:.4f} less {ours:.4f}")
+
+
+@tracker("accuracy", {"hinge": Target(0.72), "log_loss": Target(0.70), "multinomial": None})
+@needs_wordnet
+def track_hashed_default_accuracy(case: str) -> Figure:
+    """Hashed glosses, 45 classes, one pass at the defaults: held-out accuracy"""
+    stream = hashed_glosses(_COUNTS[1])
+    model = feed(SGDClassifier(case, random_state=0), stream.chunks, stream.classes)
+    return Figure(model.score(*stream.held_out))
+
+
+@tracker("R2", dict.fromkeys(("280 levels", "320 levels", "3000 levels"), Target(0.95)))
+def track_numbers_beside_levels(case: str) -> Figure:
+    """One pass over 30k rows whose target is end - start, plus a level's effect: R2"""
+    rng, n_levels = np.random.default_rng(0), int(case.split()[0])
+    shop, start = rng.integers(n_levels, size=30_000), rng.uniform(0, 1000, 30_000)
+    length = rng.exponential(10, 30_000)
+    X = pd.DataFrame({"start": start, "end": start + length, "shop": pd.Categorical(shop)})
+    y = length + rng.normal(size=n_levels)[shop] + rng.normal(size=30_000)
+    return Figure(feed(SGDRegressor(random_state=0), chunks_of(X, y)).score(X, y))
+
+
+_FIRST_SPARSE_CALL = """
+import time, numpy as np, scipy.sparse as sp
+from fastsgd import SGDClassifier
+X, started = sp.random(1000, 5000, 0.004, "csr", random_state=0), time.process_time()
+SGDClassifier().partial_fit(X, np.arange(1000) % 2, [0, 1])
+print(time.process_time() - started)
+"""
+
+
+@tracker("seconds", {"empty cache": Target(at_most=5.5)})
+def track_sparse_compilation(case: str) -> Figure:
+    """The first sparse `partial_fit` of a new installation"""
+    with TemporaryDirectory() as cache:
+        return Figure(float(run_python(_FIRST_SPARSE_CALL, NUMBA_CACHE_DIR=cache)))
 
 
 _PEER_CASES = "vowpalwabbit, 2 classes", "vowpalwabbit, 45 classes", "river, 2 classes"
@@ -110,7 +148,7 @@ def track_hashed_memory(case: str) -> Figure:
 def _dense_pass(loss: str) -> tuple[list[float], float]:
     problem = generated.correlated(rows(100_000), 768, loss)
     chunks, classes = chunks_of(problem.X, problem.y), [-1, 1] if loss == "log_loss" else None
-    ours = partial(SGDClassifier if classes else SGDRegressor, loss, random_state=0)
+    ours = partial(SGDClassifier if classes else SGDRegressor, loss, alpha=1e-4, random_state=0)
     theirs = partial(getattr(linear_model, ours.func.__name__), loss, random_state=0)
     passes: list[Callable[[], Any]] = [
         lambda make=make: feed(make(), chunks, classes) for make in (ours, theirs)
@@ -129,7 +167,7 @@ def track_dense_time(case: str) -> Figure:
 
 @tracker("ratio", dict.fromkeys(_LOSSES, Target(at_most=0.05)))
 def track_dense_excess(case: str) -> Figure:
-    """100k raw correlated rows of 768 columns, one pass: excess"""
+    """100k raw correlated rows of 768 columns, one pass at alpha=1e-4: excess"""
     return Figure(_dense_pass(case)[1])
 
 

@@ -6,6 +6,7 @@ from scipy.special import logsumexp
 from fastsgd._design.blocks import Block
 from fastsgd._jit.compilation import Array, Kernel
 from fastsgd._jit.loss_calls import CompiledLoss, loss_terms
+from fastsgd._online.ftrl.table import row_of
 from fastsgd._online.method import Method, State, horizon
 from fastsgd._online.terms import OnlineRule, loss_in_force
 from fastsgd.losses import Loss
@@ -68,7 +69,7 @@ def _mean_loss(
 ) -> float:
     total = 0.0
     for k in range(y.shape[1]):
-        own_loss = loss_in_force(loss, stats[k % len(stats)], rule)
+        own_loss = loss_in_force(loss, row_of(stats, k % len(stats)), rule)
         for row in range(len(y)):
             total += shares[row] * loss_terms(own_loss, y[row, k], margins[row, k])[0]
     return total

@@ -98,7 +98,8 @@ def _newton_states(matrices: Array, rule: OnlineRule) -> Array:
         ones, stats = root[:, d], state[newton.STATS]
         shift = rule.fit_intercept * (ones @ root[:, :d]) / (ones @ ones or 1.0)
         used = np.flatnonzero(pivots[:d])
-        set_root(state, used, np.linalg.qr((root[:, :d] - np.outer(ones, shift))[:, used], "r"))
+        centred = (root[:, :d] - np.outer(ones, shift))[:, used]
+        set_root(state, used, np.linalg.qr(centred).R)
         # With no intercept, the extents may be the first row itself.
         spread = np.linalg.norm(root[:, :d], axis=0) / np.sqrt(old[0, 2] * old[0, 5] or np.inf)
         extent = extent[:d] if rule.fit_intercept else 2 * spread * (extent[:d] > 0)

@@ -9,8 +9,9 @@ from fastsgd._online.ftrl.each_output import FtrlForEachOutput
 from fastsgd._online.ftrl.learner import Ftrl
 from fastsgd._online.method import Method, State
 from fastsgd._online.newton.learner import OnlineNewton
+from fastsgd._online.summary import stats_after
 from fastsgd._online.terms import OnlineRule
-from fastsgd._online.two_blocks import TwoBlocks
+from fastsgd._online.two_blocks import TwoBlocks, new_numbers
 from fastsgd._online.whitened.learner import WhitenedSGD
 
 NEWTON_LIMIT = 300  # Columns. A row costs d^2 for each output.
@@ -21,7 +22,7 @@ _DENSE_SHARE = 1 / 8  # From here on, passing over the zeros too costs no more t
 _METHODS = {kind.name: kind for kind in (OnlineNewton, WhitenedSGD, Ftrl, FtrlForEachOutput)}
 
 
-def suits_newton(d: int, n_outputs: int) -> bool:
+def _suits_newton(d: int, n_outputs: int) -> bool:
     return d <= NEWTON_LIMIT and n_outputs * d * d <= _NEWTON_ENTRIES
 
 
@@ -30,7 +31,7 @@ def started(
 ) -> Method:
     """Judge by the values of the first rows, so that their layout does not matter."""
     (n_rows, d), X, start = block.X.shape, block.X, (rule, penalty, block, stats, fit)
-    if suits_newton(d, len(stats)):
+    if _suits_newton(d, len(stats)):
         return OnlineNewton.started(*start)
     ftrl = Ftrl if rule.classifies or len(stats) == 1 else FtrlForEachOutput
     n_numbers = d if block.number_columns is None else len(block.number_columns)
@@ -39,11 +40,21 @@ def started(
         n_non_zeros = np.count_nonzero(X if isinstance(X, np.ndarray) else X.data)
         is_dense = n_non_zeros >= _DENSE_SHARE * n_rows * d
         return (WhitenedSGD if may_whiten and is_dense else ftrl).started(*start)
-    if n_numbers > 1 and suits_newton(n_numbers, len(stats)):
+    if n_numbers and _suits_newton(n_numbers, len(stats)):
         return TwoBlocks.of((OnlineNewton, ftrl), *start)
-    if n_numbers > 1 and may_whiten:
+    if n_numbers and may_whiten:
         return TwoBlocks.of((WhitenedSGD, ftrl), *start)
     return ftrl.started(*start)
+
+
+def for_new_columns(method: Method, block: Block) -> Method:
+    """Return the method itself if it suits a frame that has grown. Place any other afterwards."""
+    if isinstance(method, OnlineNewton) and not _suits_newton(block.X.shape[1], method.n_outputs):
+        fit = method.as_fit()
+        return started(method.rule, method.penalty, block, stats_after(fit, method.rule), fit)
+    if isinstance(method, Ftrl | FtrlForEachOutput) and len(new_numbers(block, method.width)):
+        return TwoBlocks.beside(method, block)
+    return method
 
 
 def saved(method: Method) -> State:

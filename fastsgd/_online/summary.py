@@ -101,7 +101,9 @@ def share_kept(old: State | None, new: State) -> float:
 
     That is the least ratio between an old and a new penalty or class weight.
     """
-    if old is None or old == new:
+    if old is None:  # Release 0.1 kept no record, and left nothing to the data.
+        return float(not any(new["auto"]))
+    if old == new:
         return 1.0
     if old["form"] != new["form"] or old.get("auto", list(Auto())) != new["auto"]:
         return 0.0

@@ -15,7 +15,7 @@ JUMP = 4.0
 # A target that jumps within the first rows shows that the start was wrong. Later it is an outlier.
 _SETTLING_ROWS = 100
 _LARGEST_MARGIN = 230.0  # log(1e100), beyond any target
-_EXACT_FIT = 1e-12  # A residual below this share of its target is rounding.
+_EXACT_FIT = 1e-13  # A residual below this share of its target is rounding.
 
 
 class OnlineRule(NamedTuple):
@@ -36,7 +36,7 @@ class OnlineRule(NamedTuple):
 def target_of(y: Array, row: int, output: int, n_outputs: int) -> float:
     """``y`` has a column for each output, or else one column of class numbers."""
     if y.shape[1] == n_outputs:
-        return float(y[row, output])
+        return 1.0 * y[row, output]  # Labels are bytes.
     return 1.0 if y[row, 0] == output else -1.0
 
 
@@ -87,13 +87,14 @@ def scoring_terms(loss: CompiledLoss, rule: OnlineRule, y: float, margin: float)
     """Return the terms, under a log link with the curvature for a target at the mean.
 
     That is Fisher scoring. The observed curvature grows without limit with the error, and
-    would freeze a model that is wrong.
+    would freeze a model that is wrong. An error that is only rounding must set no scale.
     """
-    value, slope, curvature = loss_terms(loss, y, margin)
-    if rule.log_link:
-        bounded = min(max(margin, -_LARGEST_MARGIN), _LARGEST_MARGIN)
-        curvature = loss_terms(loss, math.exp(bounded), bounded)[2]
-    return value, slope, curvature
+    if not rule.log_link:
+        return loss_terms(loss, y, y if abs(y - margin) <= _EXACT_FIT * abs(y) else margin)
+    bounded = min(max(margin, -_LARGEST_MARGIN), _LARGEST_MARGIN)
+    mean, (value, slope, _) = math.exp(bounded), loss_terms(loss, y, margin)
+    is_off = abs(y - mean) > _EXACT_FIT * y
+    return is_off * value, is_off * slope, loss_terms(loss, mean, bounded)[2]
 
 
 # Positions in an array of statistics, which pickles hold. MEMORY and WEIGHT are the number and

@@ -15,7 +15,7 @@ from fastsgd._online.baseline import compare_with_constant, new_baseline
 from fastsgd._online.ftrl.learner import Ftrl
 from fastsgd._online.method import LARGEST_VALUE, Method, Overflow, State, horizon
 from fastsgd._online.newton.learner import OnlineNewton
-from fastsgd._online.select import restored, saved, started, suits_newton
+from fastsgd._online.select import for_new_columns, restored, saved, started
 from fastsgd._online.summary import FitSummary, describe_objective, share_kept, stats_after
 from fastsgd._online.terms import MEMORY, N_STATS, RESIDUAL, ROWS, OnlineRule
 from fastsgd._sgd.shuffle import Shuffle
@@ -155,19 +155,23 @@ class OnlineTrainer:
         rule, penalty = online_rule(self._problem, self._options, n_outputs), self._problem.penalty
         is_resumable = isinstance(previous, OnlineLearner | FitSummary)
         share = share_kept(previous.description, description) if is_resumable else 0.0
-        if share:
-            method, baseline = self._carried_over(previous, rule, block, n_outputs)
+        if not share:
+            return self._placed(
+                self._fresh(rule, block, n_outputs), previous, start, block
+            ), new_baseline()
+        if isinstance(previous, FitSummary):
+            fit = previous.for_stream(rule)
+            method = started(rule, penalty, block, stats_after(fit, rule), fit)
+            baseline = new_baseline(float(np.sum(fit["loss"])))
         else:
-            method, baseline, share = self._fresh(rule, block, n_outputs), new_baseline(), 1.0
-        is_same = method is getattr(previous, "method", None) and method.rule == rule
-        is_same &= share == 1 and (method.penalty.l1, method.penalty.l2) == (penalty.l1, penalty.l2)
-        if not is_same:
-            share = min(share, horizon(rule) / max(method.stats[0, MEMORY], 1.0))
-            if share < 1 or method is getattr(previous, "method", None):
-                method = method.discounted(rule, penalty, share)
-        elif start is None:
-            return method, baseline
-        return self._placed(method, previous, start, block), baseline
+            method, baseline = for_new_columns(previous.method, block), previous.baseline
+            settings = share, method.rule, method.penalty.l1, method.penalty.l2
+            if method is previous.method and settings == (1, rule, penalty.l1, penalty.l2):
+                return self._placed(method, previous, start, block) if start else method, baseline
+        share = min(share, horizon(rule) / max(method.stats[0, MEMORY], 1.0))
+        return self._placed(
+            method.discounted(rule, penalty, share), previous, start, block
+        ), baseline
 
     def _fresh(self, rule: OnlineRule, block: Block, n_outputs: int) -> Method:
         stats = np.zeros((n_outputs, N_STATS))
@@ -175,20 +179,6 @@ class OnlineTrainer:
             for k, sizes in enumerate(np.abs(block.y - np.median(block.y, axis=0)).T):
                 stats[k, RESIDUAL] = np.median(sizes[sizes > 0]) if sizes.any() else 0.0
         return started(rule, self._problem.penalty, block, stats, None)
-
-    def _carried_over(
-        self, previous: OnlineLearner | FitSummary, rule: OnlineRule, block: Block, n_outputs: int
-    ) -> tuple[Method, State]:
-        """Return the method so far, or a new one that knows what a fit or that method saw."""
-        if isinstance(previous, FitSummary):
-            fit = previous.for_stream(rule)
-            baseline = new_baseline(float(np.sum(fit["loss"])))
-        else:
-            method, baseline = previous.method, previous.baseline
-            if not isinstance(method, OnlineNewton) or suits_newton(block.X.shape[1], n_outputs):
-                return method, baseline
-            fit = method.as_fit()
-        return started(rule, self._problem.penalty, block, stats_after(fit, rule), fit), baseline
 
     def _placed(self, method: Method, previous: Any, start: Any, block: Block) -> Method:
         coef, intercept = start or (

@@ -16,7 +16,8 @@ from fastsgd._jit.loss_calls import CompiledLoss
 from fastsgd._jit.matrices import Matrix
 from fastsgd._objective.penalty import Penalty
 from fastsgd._online.method import NO_OFFSETS, Method, State, fitted_columns
-from fastsgd._online.terms import MEMORY, ROWS, WEIGHT, OnlineRule
+from fastsgd._online.newton.learner import OnlineNewton
+from fastsgd._online.terms import MEMORY, N_STATS, RESIDUAL, ROWS, WEIGHT, OnlineRule
 
 # A span is this share of the rows remembered, so that offsets are never far out of date.
 _SPAN_SHARE, _LEAST_SPAN = 1 / 8, 16
@@ -59,6 +60,15 @@ class TwoBlocks(Method):
             kinds[1].started(rule, penalty, levels, stats, of_levels),
         )
 
+    @classmethod
+    def beside(cls, levels: Method, block: Block) -> Self:
+        """Take on the first numbers of a frame that had none."""
+        columns, stats = new_numbers(block, levels.width), np.zeros((levels.n_outputs, N_STATS))
+        stats[:, RESIDUAL] = levels.stats[:, RESIDUAL]
+        dense = replace(block, X=_split(block.X, columns)[0])
+        numbers = OnlineNewton.started(levels.rule, levels.penalty, dense, stats, None)
+        return cls(levels.rule, levels.penalty, columns, numbers, levels)
+
     @property
     def stats(self) -> Array:
         return self.levels.stats
@@ -75,11 +85,12 @@ class TwoBlocks(Method):
         self, block: Block, order: Array, loss: CompiledLoss, offsets: Array = NO_OFFSETS
     ) -> tuple[Self, float]:
         numbers, levels, loss_sum, self._changed = self.numbers, self.levels, 0.0, []
+        columns = np.union1d(self.columns, new_numbers(block, self.width))
         while len(order):
             n_rows, memory = levels.stats[0, [ROWS, MEMORY]]
             rows, order = np.split(order, [max(int(_SPAN_SHARE * memory), _LEAST_SPAN)])
             span, steps = block.subset(rows), np.arange(len(rows))
-            dense, sparse = _split(span.X, self.columns)
+            dense, sparse = _split(span.X, columns)
             weights = (n_rows + 1 + steps) * (span.weights if len(span.weights) else 1.0)
             offsets = levels.products(sparse) + levels.intercept()
             numbers, _ = numbers.learn(
@@ -89,7 +100,7 @@ class TwoBlocks(Method):
             self._changed.append(levels)
             levels, span_loss = levels.learn(replace(span, X=sparse), steps, loss, offsets)
             loss_sum += span_loss
-        return replace(self, numbers=numbers, levels=levels), loss_sum
+        return replace(self, columns=columns, numbers=numbers, levels=levels), loss_sum
 
     def undo(self) -> None:
         while self._changed:
@@ -125,6 +136,12 @@ class TwoBlocks(Method):
         joined = of_levels + np.zeros((self.n_outputs, self.width))
         joined[:, self.columns] = of_numbers
         return joined
+
+
+def new_numbers(block: Block, width: int) -> Array:
+    """Return the columns of numbers that a frame has gained since it had this width."""
+    columns = np.arange(0) if block.number_columns is None else block.number_columns
+    return columns[columns >= width]
 
 
 def _split(X: Matrix, columns: Array) -> tuple[Array, Matrix]:

@@ -11,16 +11,11 @@ import numpy as np
 from fastsgd._jit.compilation import Array, Kernel, Output, helper
 from fastsgd._jit.lanes import fence
 from fastsgd._jit.loss_calls import CompiledLoss, smoothed_terms
-from fastsgd._jit.rows import Rows, row_at
+from fastsgd._jit.rows import Rows
 from fastsgd._online.ftrl.rows import (
     FACTOR,
-    MARGIN,
-    SHRINKAGE,
-    SLOPE,
-    TARGET,
     THRESHOLD,
     VALUE,
-    is_jump,
     moved_centre,
     prefetch_rows,
     read_row,
@@ -39,13 +34,15 @@ from fastsgd._online.ftrl.table import (
     SQUARES,
     STRENGTH,
     STRENGTH_SQUARES,
+    Row,
     catch_up,
-    linear_for,
     prox_of,
+    row_of,
     weight_of,
 )
 from fastsgd._online.terms import (
     CURVATURE,
+    JUMP,
     LOSS,
     MEMORY,
     ROWS,
@@ -66,6 +63,12 @@ from fastsgd._online.terms import (
 )
 
 MAX_L1_ROUNDS = 8
+# The strength is a ratio of noise to signal. The rate is the largest share that a row changes.
+FIRST_STRENGTH, _WEAKEST, _STRONGEST, _STRENGTH_RATE = 0.3, 1e-4, 100.0, 0.3
+_WILD_GRADIENT = 100.0  # in typical losses. A larger one would end the tuning.
+# Over this much of a classifier's margin, a parabola stands in for the search of an implicit step.
+_SHORT_MOVE = 0.5
+N_OUTPUT_ROWS = 5
 
 
 @Kernel
@@ -89,134 +92,164 @@ def online_ftrl(
     """Learn from CSR rows whose indices are rows of the table. Return the summed loss, or NaN.
 
     The first slots hold columns that are mostly non-zero. They are measured from their running
-    means, ``centres``, where NaN marks one that has left. The last two arguments are the number
-    of outputs and `MAX_L1_ROUNDS`; where they are None, the code for them is not compiled.
+    means, ``centres``, where NaN marks one that has left. A slot below ``journalled[0]`` that was
+    last visited by row ``journalled[1]`` is noted in the journal before it changes. The last two
+    arguments are the number of outputs and `MAX_L1_ROUNDS`; None leaves their code uncompiled.
     """
-    (stats, table, centres), (slots, entries, outputs, uncentred) = state, scratch
-    n, loss_sum = np.int64(1) if several is None else several, 0.0
+    (all_stats, table, centres), (slots, entries, outputs, uncentred) = state, scratch
+    stats, intercept = row_of(all_stats, 0), row_of(table, INTERCEPT)
+    targets, margins, slopes = row_of(outputs, 0), row_of(outputs, 1), row_of(outputs, 2)
+    curvatures, shrinkages = row_of(outputs, 3), row_of(outputs, 4)
+    n, loss_sum, slots[0] = np.int64(1) if several is None else several, 0.0, INTERCEPT
     for position in range(len(order)):
-        index = row_at(order, position)
-        prefetch_rows(X, row_at(order, position + 1), row_at(order, position + 2), table)
-        first_centred, count = read_row(X, index, centres, uncentred, slots, entries)
-        weight = weights[index] if len(weights) else 1.0
+        index = order[position]
+        if position + 2 < len(order):
+            prefetch_rows(X, order[position + 1], order[position + 2], table)
+        first_centred = count = read_row(X, index, centres, uncentred, slots, entries)
+        for j in range(1, len(centres)):
+            value = uncentred[j] - centres[j]
+            if not math.isnan(value):
+                row_of(entries, count)[VALUE] = value * (abs(value) > rounding * abs(centres[j]))
+                slots[count], count = j, count + 1
+        weight, row_of(entries, 0)[VALUE] = weights[index] if len(weights) else 1.0, 1.0
         count_row(stats, rule, weight)
         stats[ENTRIES] += (count - stats[ENTRIES]) / stats[MEMORY]
-        usual_weight = min(weight, stats[WEIGHT] / stats[MEMORY])
-        for a in range(first_centred, count):
-            entries[a, VALUE] *= abs(entries[a, VALUE]) > rounding * abs(uncentred[slots[a]])
         for k in range(n):
-            outputs[TARGET, k], outputs[SHRINKAGE, k] = target_of(y, index, k, n), 0.0
-            outputs[MARGIN, k] = offsets[index, k] if len(offsets) else 0.0
+            targets[k], shrinkages[k] = target_of(y, index, k, n), 0.0
+            margins[k] = offsets[index, k] if len(offsets) else 0.0
 
-        has_jumped = False
+        usual_weight, has_jumped = min(weight, stats[WEIGHT] / stats[MEMORY]), False
         for a in range(count):
-            j = slots[a]
-            if (j < journalled[0]) & (table[j, LAST_ROW] <= journalled[1]):
-                _note_in_journal(table, j, journal)
-            _add_to_margins(table, j, n, entries[a], outputs, stats, rule.decay)
-            has_jumped |= is_jump(table, j, usual_weight * entries[a, VALUE] ** 2)
-        for a in range(1, count if has_jumped else 0):
-            j, square = slots[a], usual_weight * entries[a, VALUE] ** 2
-            if is_jump(table, j, square):
-                loss = loss_in_force(stated_loss, stats, rule)
-                shrink_after_jump(
-                    table[j], entries[a], square, outputs, stats, loss, rule.classifies
-                )
-        shift = level_shift(rule, outputs[TARGET, 0], outputs[MARGIN, 0], stats[ROWS])
-        table[INTERCEPT, LINEAR] += shift * (table[INTERCEPT, QUADRATIC] or 1.0)
-        outputs[MARGIN, 0] += shift
-        if several is not None and rule.softmax:
-            to_log_odds(outputs[MARGIN])
-
-        observe_residual(stats, rule, outputs[TARGET, 0], outputs[MARGIN, 0])
+            column, entry = row_of(table, slots[a]), row_of(entries, a)
+            if (slots[a] < journalled[0]) & (column[LAST_ROW] <= journalled[1]):
+                _note_in_journal(slots[a], column, n, journal)
+            entry[THRESHOLD], entry[FACTOR] = catch_up(column, a > 0, n, stats, rule.decay)
+            _add_to_margins(column, entry, n, stats[RIDGE], margins, shrinkages)
+            has_jumped |= _is_jump(column, usual_weight * entry[VALUE] * entry[VALUE])
         loss = loss_in_force(stated_loss, stats, rule)
-        loss_sum += weight * _observe(outputs, n, stats, loss, rule)
+        for a in range(1, count * has_jumped):
+            column, entry = row_of(table, slots[a]), row_of(entries, a)
+            square = usual_weight * entry[VALUE] * entry[VALUE]
+            if _is_jump(column, square):
+                # A label cannot bear a weight out, as a wild margin may have the right sign.
+                least_harm = math.inf if rule.classifies else JUMP * JUMP * stats[LOSS]
+                shrink_after_jump(column, entry, n, square, targets, margins, least_harm, loss)
+        shift = level_shift(rule, targets[0], margins[0], stats[ROWS])
+        intercept[LINEAR] += shift * (intercept[QUADRATIC] or 1.0)
+        margins[0] += shift
+        if several is not None and rule.softmax:
+            to_log_odds(outputs[1])
+
+        observe_residual(stats, rule, targets[0], margins[0])
+        loss = loss_in_force(stated_loss, stats, rule)
+        loss_sum += weight * _observe(
+            targets, margins, shrinkages, n, stats, loss, rule, slopes, curvatures
+        )
         if rule.auto_alpha:
             set_automatic_penalty(stats, mix)
         for a in range(first_centred, count):
-            j = slots[a]
-            is_zero, uncentred[j] = uncentred[j] == 0, 0.0
-            centres[j] = moved_centre(table, j, n, entries[a], centres[j], is_zero, stats)
+            j, entry = slots[a], row_of(entries, a)
+            is_zero, uncentred[j], column = uncentred[j] == 0, 0.0, row_of(table, j)
+            centres[j] = moved_centre(column, entry, n, intercept, centres[j], is_zero, stats)
         if stats[CURVATURE] == 0:
             continue
 
-        entries[0, VALUE], width, spread = rule.fit_intercept, 0.0, 0.0
+        row_of(entries, 0)[VALUE], width, spread = rule.fit_intercept, 0.0, 0.0
         for a in range(count):
-            reach = _count_value(table, slots[a], n, entries[a], weight, stats)
-            width, spread = width + reach[0], spread + reach[1]
+            column, entry = row_of(table, slots[a]), row_of(entries, a)
+            reach = _count_value(column, a > 0, entry, n, weight, stats, l1_rounds)
+            width, spread = width + reach, spread + reach * fence(column[SQUARES] * entry[FACTOR])
         spread *= fence(weight / stats[WEIGHT])
-        curvatures, check = 0.0, width
+        curvature_sum, check = 0.0, width
+        may_linearise = rule.auto_alpha & rule.classifies & (not rule.kinked) & (l1_rounds is None)
         for k in range(n):
-            target, margin, reach = outputs[TARGET, k], outputs[MARGIN, k], width
+            margin, reach = margins[k], width
             if l1_rounds is not None:
                 row = slots[:count], entries, weight
-                margin, reach = _linear_piece(table, row, k, loss, target, margin, l1_rounds)
-            slope = smoothed_terms(loss, target, margin, reach)[1]  # It is that after the step.
-            slope *= trusted_share(rule, slope, spread)
-            outputs[SLOPE, k], check = slope, check + margin + slope
-            if not rule.kinked:
-                curvatures += scoring_terms(loss, rule, target, margin - reach * slope)[2]
-        observe_curvature(stats, rule, curvatures / n)
+                margin, reach = _linear_piece(table, row, k, loss, targets[k], margin, l1_rounds)
+            if may_linearise and abs(reach * slopes[k]) < _SHORT_MOVE:
+                slope = slopes[k] / (1 + reach * curvatures[k])
+            else:
+                slope = smoothed_terms(loss, targets[k], margin, reach)[1]  # That after the step.
+                slope *= trusted_share(rule, slope, spread)
+                if not rule.kinked:
+                    curvatures[k] = scoring_terms(loss, rule, targets[k], margin - reach * slope)[2]
+            slopes[k], check = weight * slope, check + margin + slope
+            curvature_sum += curvatures[k]
+        observe_curvature(stats, rule, curvature_sum / n)
         if not math.isfinite(check + stats[CURVATURE]):
             return math.nan
-        for a in range(count if n > 1 or outputs[SLOPE, 0] else 0):
-            _descend(table[slots[a]], n, entries[a], weight, outputs)
+        if n > 1 or slopes[0]:
+            for a in range(count):
+                _descend(row_of(table, slots[a]), row_of(entries, a), n, slopes)
     return loss_sum
 
 
 @helper
-def _note_in_journal(table: Array, j: int, journal: Array) -> None:
-    """Append a row of the table and its number. ``journal[0, 0]`` counts the rows after it.
-
-    The kernel notes each slot below ``journalled[0]`` that was last visited by ``journalled[1]``.
-    """
-    journal[0, 0] += 1
-    position = np.uint64(journal[0, 0])
-    journal[position, 0] = j
-    for field in range(table.shape[1]):
-        journal[position, 1 + field] = table[j, field]
+def _note_in_journal(slot: int, column: Row, n: int, journal: Array) -> None:
+    """Append a slot and its row of the table. The journal's first number counts its entries."""
+    head = row_of(journal, 0)
+    head[0] += 1
+    note = row_of(journal, np.int64(head[0]))
+    note[0] = slot
+    for field in range(LINEAR + 2 * n):
+        note[1 + field] = column[field]
 
 
 @helper
 def _add_to_margins(
-    table: Array, j: int, n: int, entry: Array, outputs: Array, stats: Array, decay: float
+    column: Row, entry: Row, n: int, ridge: float, margins: Row, shrinkages: Row
 ) -> None:
-    entry[THRESHOLD], entry[FACTOR] = threshold, factor = catch_up(table, j, n, stats, decay)
-    value, shrunk = entry[VALUE], stats[RIDGE] * table[j, SCALE] * factor
+    """``shrinkages`` are what the automatic ridge takes from the margins."""
+    value, threshold, factor = entry[VALUE], entry[THRESHOLD], entry[FACTOR]
+    shrunk = ridge * column[SCALE] * factor
     for k in range(n):
-        part = value * weight_of(table[j, LINEAR + k], threshold, factor)
-        outputs[MARGIN, k] += part
-        outputs[SHRINKAGE, k] += part * shrunk
+        part = value * weight_of(column[LINEAR + k], threshold, factor)
+        margins[k] += part
+        shrinkages[k] += part * shrunk
 
 
 @helper
-def _observe(outputs: Array, n: int, stats: Array, loss: CompiledLoss, rule: OnlineRule) -> float:
-    """Note the mean terms of the outputs in the statistics, and return the row's loss.
+def _is_jump(column: Row, square: float) -> bool:
+    limit = JUMP * JUMP * column[SQUARES]
+    return (square * min(column[COUNT], 1.0) > limit) & (limit > 0)  # Both may have faded.
+
+
+@helper
+def _observe(
+    targets: Row,
+    margins: Row,
+    shrinkages: Row,
+    n: int,
+    stats: Row,
+    loss: CompiledLoss,
+    rule: OnlineRule,
+    slopes: Row,
+    curvatures: Row,
+) -> float:
+    """Write the terms of the outputs, note their means in the statistics, and return the loss.
 
     The row is not yet learnt, so its loss is a held-out one. The logarithm of the automatic
     strength takes an Adagrad step on that (compare Baydin and others, 2018).
     """
-    row_loss = values = squared_slopes = curvatures = gradient = 0.0
+    row_loss = values = squared_slopes = curvature_sum = gradient = 0.0
     for k in range(n):
-        value, slope, curvature = scoring_terms(loss, rule, outputs[TARGET, k], outputs[MARGIN, k])
-        row_loss += loss_share(rule, outputs[TARGET, k], value)
+        value, slope, curvature = scoring_terms(loss, rule, targets[k], margins[k])
+        row_loss += loss_share(rule, targets[k], value)
         values, squared_slopes = values + value, squared_slopes + slope * slope
-        curvatures, gradient = curvatures + curvature, gradient - slope * outputs[SHRINKAGE, k]
-    observe_loss(stats, rule, values / n, squared_slopes / n, curvatures / n)
+        slopes[k], curvatures[k] = slope, curvature
+        curvature_sum, gradient = curvature_sum + curvature, gradient - slope * shrinkages[k]
+    observe_loss(stats, rule, values / n, squared_slopes / n, curvature_sum / n)
     if gradient:
-        gradient = max(-1.0, min(gradient / (n * stats[LOSS]), 1.0))
+        gradient = max(-_WILD_GRADIENT, min(gradient / (n * stats[LOSS]), _WILD_GRADIENT))
         stats[STRENGTH_SQUARES] = rule.decay * stats[STRENGTH_SQUARES] + gradient * gradient
         step = _STRENGTH_RATE * gradient / math.sqrt(stats[STRENGTH_SQUARES])
         stats[STRENGTH] = max(_WEAKEST, min(stats[STRENGTH] * (1 - step), _STRONGEST))
     return row_loss
 
 
-# The strength is a ratio of noise to signal. The rate is the largest share that a row changes.
-FIRST_STRENGTH, _WEAKEST, _STRONGEST, _STRENGTH_RATE = 0.3, 1e-4, 30.0, 0.3
-
-
 @helper
-def set_automatic_penalty(stats: Array, mix: tuple[float, float]) -> None:
+def set_automatic_penalty(stats: Row, mix: tuple[float, float]) -> None:
     """The lasso is a gradient's standard error, and the ridge some rows at a column's scale."""
     stats[LASSO] = mix[0] * math.sqrt(stats[SQUARED_SLOPE] * stats[WEIGHT] / stats[MEMORY])
     stats[RIDGE] = mix[1] * stats[STRENGTH] * stats[ENTRIES] * stats[CURVATURE]
@@ -224,34 +257,43 @@ def set_automatic_penalty(stats: Array, mix: tuple[float, float]) -> None:
 
 @helper
 def _count_value(
-    table: Array, j: int, n: int, entry: Array, weight: float, stats: Array
-) -> tuple[float, float]:
-    """Add a value to its column's sums, keeping the weights.
-
-    Return how far a unit slope moves the row's margin through it, and the same for all rows.
-    """
-    column, square = table[j], weight * entry[VALUE] ** 2
-    old, squares, count = column[QUADRATIC], column[SQUARES] + square, column[COUNT] + 1
+    column: Row,
+    is_penalised: bool,
+    entry: Row,
+    n: int,
+    weight: float,
+    stats: Row,
+    l1_rounds: int | None,
+) -> float:
+    """Add a value to its column's sums, keeping the weights. Return what it adds to the width."""
+    square, old, old_threshold = (
+        weight * entry[VALUE] * entry[VALUE],
+        column[QUADRATIC],
+        entry[THRESHOLD],
+    )
+    squares, count, entries = column[SQUARES] + square, column[COUNT] + 1, stats[ENTRIES]
     # As a column grows, weights that suited its old scale must leave the average.
     kept = min(1.0, column[SQUARES] * count / (squares * max(count - 1, 1.0) + 1e-300))
-    column[SQUARES], column[COUNT] = squares, count
+    column[SQUARES], column[COUNT], per_count = squares, count, 1 / max(count, 1.0)
     # Newton's quadratic, weakened so that steps fall as 1 / sqrt(t), which suits an average.
-    quadratic = stats[CURVATURE] * squares * math.sqrt(stats[ENTRIES] / max(count, stats[ENTRIES]))
+    quadratic = stats[CURVATURE] * squares * math.sqrt(min(entries * per_count, 1.0))
     if quadratic < 1e-300:
-        return 0.0, 0.0
-    scale = (j != INTERCEPT) * squares / max(count, 1.0)
+        return 0.0
+    scale = is_penalised * squares * per_count
     growth = fence(entry[FACTOR] * (quadratic - old + stats[RIDGE] * (scale - column[SCALE])))
     column[QUADRATIC], column[SCALE] = quadratic, scale
-    threshold, factor = prox_of(table, j, 1.0, stats[WEIGHT], stats)
+    threshold, factor = prox_of(column, is_penalised, 1.0, stats[WEIGHT], stats)
+    entry[THRESHOLD], entry[FACTOR] = threshold, factor
     for k in range(LINEAR, LINEAR + n):
-        grown = column[k] + weight_of(column[k], entry[THRESHOLD], growth)
-        column[k] = grown if old else linear_for(column[k], threshold, factor)
+        if old:
+            column[k] += weight_of(column[k], old_threshold, growth)
+        else:  # Until now the linear term was the weight.
+            column[k] = column[k] / factor + math.copysign(threshold, column[k]) * (column[k] != 0)
         column[n + k] *= kept
-    for k in range(LINEAR, LINEAR + n * ((old != 0) & (threshold != entry[THRESHOLD]))):
-        before = weight_of(column[k], entry[THRESHOLD], factor)  # An automatic lasso has grown.
-        column[n + k] -= weight_of(column[k], threshold, factor) - before
-    entry[THRESHOLD], entry[FACTOR], reach = threshold, factor, fence(square * factor)
-    return reach + 0.0 * quadratic, reach * fence(squares * factor)  # An overflow must show.
+        if l1_rounds is not None and old:  # The average must know what a larger lasso takes.
+            before = weight_of(column[k], old_threshold, factor)
+            column[n + k] -= weight_of(column[k], threshold, factor) - before
+    return fence(square * factor) + 0.0 * quadratic  # An overflow must show.
 
 
 @helper
@@ -267,9 +309,10 @@ def _linear_piece(
     for _ in range(rounds):
         move = width = 0.0
         for a, j in enumerate(slots):
-            value, threshold, factor = entries[a, VALUE], entries[a, THRESHOLD], entries[a, FACTOR]
-            if table[j, QUADRATIC] > 0:
-                before = table[j, LINEAR + k]
+            column, entry = row_of(table, j), row_of(entries, a)
+            value, threshold, factor = entry[VALUE], entry[THRESHOLD], entry[FACTOR]
+            if column[QUADRATIC] > 0:
+                before = column[LINEAR + k]
                 after = before - weight * slope * value
                 change = weight_of(after, threshold, factor) - weight_of(before, threshold, factor)
                 move += value * change
@@ -282,10 +325,11 @@ def _linear_piece(
 
 
 @helper
-def _descend(column: Array, n: int, entry: Array, weight: float, outputs: Array) -> None:
-    value, threshold, factor = weight * entry[VALUE], entry[THRESHOLD], entry[FACTOR]
-    for k in range(n if column[QUADRATIC] > 0 else 0):
-        before = column[LINEAR + k]
-        column[LINEAR + k] = after = before - value * outputs[SLOPE, k]
-        change = weight_of(after, threshold, factor) - weight_of(before, threshold, factor)
-        column[LINEAR + n + k] -= change
+def _descend(column: Row, entry: Row, n: int, slopes: Row) -> None:
+    value, threshold, factor = entry[VALUE], entry[THRESHOLD], entry[FACTOR]
+    if column[QUADRATIC] > 0:
+        for k in range(n):
+            before = column[LINEAR + k]
+            column[LINEAR + k] = after = before - value * slopes[k]
+            change = weight_of(after, threshold, factor) - weight_of(before, threshold, factor)
+            column[LINEAR + n + k] -= change

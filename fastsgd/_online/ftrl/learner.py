@@ -17,15 +17,16 @@ from fastsgd._design.blocks import Block
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.loss_calls import CompiledLoss
 from fastsgd._jit.matrices import Matrix, entries_per_row
-from fastsgd._objective.penalty import Penalty
+from fastsgd._objective.penalty import Penalty, soft_threshold
 from fastsgd._online.ftrl.column_table import ColumnTable
 from fastsgd._online.ftrl.kernel import (
     FIRST_STRENGTH,
     MAX_L1_ROUNDS,
+    N_OUTPUT_ROWS,
     online_ftrl,
     set_automatic_penalty,
 )
-from fastsgd._online.ftrl.rows import FACTOR, SLOPE
+from fastsgd._online.ftrl.rows import FACTOR
 from fastsgd._online.ftrl.table import (
     COUNT,
     ENTRIES,
@@ -108,7 +109,8 @@ class Ftrl(Method):
         others = 1 + np.argsort(self.table.columns)
         slots = np.append(centred, others[~np.isin(others, centred)])
         table = self.table.values[slots]
-        catch_up_all(table, self.shared_stats, self.rule)
+        catch_up_all(table, self.stats, self.rule)
+        self._renew_quadratics(table[1:])
         return {
             "n_features": self.n_features,
             "stats": self.shared_stats,
@@ -142,9 +144,9 @@ class Ftrl(Method):
         if not np.isfinite(rows[0]).all():
             raise Overflow
         longest = min(most_touched, table.size)
-        entries, outputs = np.empty((longest, FACTOR + 1)), np.empty((SLOPE + 1, n_outputs))
+        entries, outputs = np.empty((longest, FACTOR + 1)), np.empty((N_OUTPUT_ROWS, n_outputs))
         settings = ROUNDING[X.dtype.itemsize], loss, self.rule, (self.penalty.l1, self.penalty.l2)
-        state = (stats, table.values, centres), journal, (size, float(stats[ROWS]))
+        state = (stats[None], table.values, centres), journal, (size, float(stats[ROWS]))
         scratch = np.empty(longest, np.uint32), entries, outputs, np.zeros(len(centres))
         parts = n_outputs if n_outputs > 1 else None, MAX_L1_ROUNDS if self.penalty.l1 else None
         loss_sum = 0.0
@@ -232,11 +234,23 @@ class Ftrl(Method):
         lasso = stats[L1] * stats[WEIGHT] + stats[LASSO] * np.sqrt(squares)
         return np.array([lasso, stats[L2] * stats[WEIGHT] + stats[RIDGE] * fields[:, SCALE]])
 
+    def _renew_quadratics(self, table: Array) -> None:
+        """Do what a column's next visit would, keeping its weights: the old value is a date."""
+        (lasso, ridge), stats, old = self._penalties(table), self.shared_stats, table[:, QUADRATIC]
+        weakening = np.sqrt(stats[ENTRIES] / np.maximum(table[:, COUNT], stats[ENTRIES]))
+        new = stats[CURVATURE] * table[:, SQUARES] * weakening
+        old, new = np.where((old > 0) & (new > 0), [old, new], 1.0)
+        growth = ((new + ridge) / (old + ridge))[:, None]
+        linear, behind = np.split(table[:, LINEAR:], 2, axis=1)
+        linear += (growth - 1) * soft_threshold(linear, lasso[:, None])
+        behind *= growth * (old / new)[:, None]
+        table[:, QUADRATIC] *= new / old
+
     def _emptied(self, share: float) -> ColumnTable:
         """Return a table without weights, whose sums are up to date and count by a share."""
         fields = self.table.filled[:, :LINEAR].copy()
         if self.rule.decay < 1:
-            catch_up_all(fields, self.shared_stats, self.rule)
+            catch_up_all(fields, self.stats, self.rule)
         fields[:, [QUADRATIC, SQUARES, COUNT]] *= share
         table = ColumnTable(self.table.columns, self.table.values.shape[1])
         table.values[:, :LINEAR] = fields
@@ -253,7 +267,8 @@ class Ftrl(Method):
 
     def _products(self, rows: tuple[Array, Array, Array], first_slot: int = 1) -> Array:
         result = np.zeros((len(rows[2]) - 1, self.n_outputs))
-        averaged_products(rows, first_slot, self.rule, self.shared_stats, self.table.values, result)
+        table = self.table.values
+        averaged_products(rows, first_slot, self.rule, self.stats, table, table[:1].copy(), result)
         return result
 
 

@@ -51,7 +51,7 @@ _RIDGE_SLACK, _RIDGE_ROWS_PER_ENTRY = 0.025, 1e-3
 # Under softmax the classes step at once, as if alone. But a class's rivals move its odds as far
 # again, and the whole Hessian is once to twice its diagonal.
 _SOFTMAX_WIDTH, _SOFTMAX_CURVATURE = 2.0, 1.5
-_TINY = 1e-300
+_SLIVER, _TINY = 1e-6, 1e-300
 
 
 @Kernel
@@ -172,7 +172,8 @@ def _step(
         _move(state, d, share * weight * after)
         stats[LEVEL] -= share * weight * after * of_level
         stats[MINIMUM] += weight * slope * after if rule.quadratic else 0.0
-        margin -= width * after
+        # A step that ends on a kink must count as just short of it, whatever the rounding.
+        margin -= width * after * (1 - _SLIVER * rule.kinked)
     if rule.kinked:
         curvature = smoothed_terms(loss, y, margin, 0.5 / stats[CURVATURE])[2]
         stats[KINK] += (curvature - stats[KINK]) * min(4 / (stats[MEMORY] + 3), 1.0)
@@ -188,12 +189,13 @@ def _step(
 def _add_row(state: Array, d: int, weight: float, rule: OnlineRule) -> None:
     """Add the row in ROW to the mean and to A (West, 1979)."""
     stats = state[STATS]
-    if rule.fit_intercept and weight > 0:
-        earlier, total = stats[LEVEL_PIVOT], stats[LEVEL_PIVOT] + weight
-        _move_mean(state, d, weight / total)
-        stats[LEVEL_PIVOT], weight = total, weight * fence(earlier / total)
-    elif rule.fit_intercept and _is_zero(state[MODEL]):
-        _move_mean(state, d, 1 / stats[MEMORY])  # It would be the first row still.
+    if rule.fit_intercept:
+        earlier, total = stats[LEVEL_PIVOT], max(stats[LEVEL_PIVOT] + weight, _TINY)
+        share = weight / total
+        if not rule.quadratic and _ignores_row(state, d):
+            share = max(share, 1 / stats[MEMORY])  # Else the mean would stay at the first row.
+        _move_mean(state, d, share)
+        stats[LEVEL_PIVOT], weight = earlier + weight, weight * fence(earlier / total)
     _add_outer_product(state, d, state[ROW], 0, weight)
 
 
@@ -329,11 +331,12 @@ def _move(state: Array, d: int, slope: float) -> None:
 
 
 @helper
-def _is_zero(vector: Array) -> bool:
+def _ignores_row(state: Array, d: int) -> bool:
+    """Whether the model is a constant, as it is while all targets are the same."""
     total = 0.0
-    for value in vector:
-        total += abs(value)
-    return total == 0
+    for j in range(d):
+        total += abs(state[ROW, j] * state[MODEL, j])
+    return total <= _SLIVER * abs(state[STATS, LEVEL])
 
 
 @helper

@@ -119,7 +119,7 @@ class OnlineNewton(Method):
         return learnt, loss_sum
 
     @cached_property
-    def model(self) -> Array:  # type: ignore[override]
+    def model(self) -> Array:
         if self.penalty.l1:
             coef = np.array(list(map(_lasso, self.states, self._lassos())))
             return np.column_stack([coef, self._intercepts(coef)])

@@ -98,7 +98,6 @@ class WhitenedSGD(Method):
     sampled_at: float  # the number of rows when the sample last grew
     waiting: Batch = _NO_ROWS
     loss: Any = None  # compiled, for the step on waiting rows
-    rounding: float = 0.0  # of their type
 
     @classmethod
     def started(
@@ -171,11 +170,12 @@ class WhitenedSGD(Method):
     ) -> tuple[Self, float]:
         size = int(np.clip(horizon(self.rule) / _BATCHES_IN_MEMORY, _LEAST_BATCH_ROWS, _BATCH_ROWS))
         method, loss_sum = self._widened(block.X.shape[1] - self.width), 0.0
-        method = replace(method, loss=loss, rounding=ROUNDING[block.X.dtype.itemsize])
+        method = replace(method, loss=loss)
         with one_blas_thread():
             while len(order):
                 new, order = np.split(order, [max(size - len(method.waiting.y), 1)])
                 rows = Batch.of(block, new, offsets)
+                method._drop_rounding(rows.X, ROUNDING[block.X.dtype.itemsize])
                 batch = method.waiting.followed_by(rows)
                 if len(batch.y) >= size:
                     method, losses = method._levelled(batch)._after(batch)
@@ -199,6 +199,15 @@ class WhitenedSGD(Method):
         """An automatic alpha damps the early steps instead."""
         return Penalty()
 
+    def _drop_rounding(self, X: Array, rounding: float) -> None:
+        """Make a column that is constant but for rounding constant, in place."""
+        level = self.whitening.mean
+        if not level.any():
+            level = (self.waiting.X if len(self.waiting.y) else X)[0]
+        flat = np.flatnonzero(np.abs(X[0] - level) < rounding * np.abs(level))
+        values, level = X[:, flat], level[flat]
+        X[:, flat] = np.where(np.abs(values - level) < rounding * np.abs(level), level, values)
+
     def _widened(self, count: int) -> Self:
         if not count:
             return self
@@ -214,12 +223,13 @@ class WhitenedSGD(Method):
         return replace(self, iterate=iterate, average=average, whitening=whitening, waiting=waiting)
 
     def _levelled(self, batch: Batch) -> Self:
-        """Start a regression from the first batch's mean target, not from its first."""
+        """Start a regression from the first batch's typical target, not from its first."""
         rule, is_new = self.rule, not (self.learnt_stats[0, ROWS] or self.iterate[:, :-1].any())
         if rule.classifies or not (is_new and rule.fit_intercept):
             return self
         model, first = self.iterate.copy(), batch.y[0]
         mean = first + batch.weights @ (batch.y - first) / batch.weights.sum()
+        mean = np.median(batch.y, axis=0) if rule.kinked and not rule.log_link else mean
         model[:, -1] = np.log(np.where(mean > 0, mean, 1 / len(batch.y))) if rule.log_link else mean
         return replace(self, iterate=model, average=model)
 
@@ -303,10 +313,6 @@ class WhitenedSGD(Method):
     ) -> _Direction:
         centred, total = batch.X - whitening.mean, batch.weights.sum()
         l2 = self.penalty_in_force().l2
-        # Only a column whose first row is at its mean can be constant but for rounding.
-        noise = self.rounding * np.abs(whitening.mean)
-        flat = np.flatnonzero(np.abs(centred[0]) <= noise)
-        centred[:, flat] *= np.abs(centred[:, flat]) > noise[flat]
         slopes = np.nan_to_num(terms.slopes / total, posinf=LARGEST_VALUE, neginf=-LARGEST_VALUE)
         gradient = centred.T @ slopes + l2 * self.iterate[:, :-1].T
         level = slopes.sum(axis=0) * self.rule.fit_intercept
