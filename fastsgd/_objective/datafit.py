@@ -130,7 +130,8 @@ class Barrier(Datafit):
     ) -> StepEnd:
         """The slopes are those that the step implies. Curvature goes as they near a bound."""
         duals, totals = self.stepped_duals(table, rows, margins, changes)
-        before, _ = self.stepped_duals(table, rows, margins, np.zeros_like(changes))
+        before = [own[rows] for own in self.duals]
+        before = before or [*self.stepped_duals(table, rows, margins, np.zeros_like(changes))[0]]
         y, slopes = table.targets(self.output, rows), np.zeros_like(margins)
         for ramp, dual in zip(self.loss.ramps, duals, strict=True):
             u = np.where(dual < 0, ramp.high, ramp.low) + dual - self.tilt * self.height

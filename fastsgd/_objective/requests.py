@@ -182,10 +182,12 @@ class AfterStep(Request):
     """What a Newton step leaves: the gradient of the slopes after it, and the lasting curvature.
 
     The sums are the gradient, then the two moments of that curvature. The totals are those of a
-    `StepEnd`, then the curvature along the move that does not last, and all of it.
+    `StepEnd`, the curvature along the move that does not last, all of it, and the number of rows
+    that lose theirs by moving further than ``far``.
     """
 
-    def __init__(self, snapshot: Snapshot, move: Array) -> None:
+    def __init__(self, snapshot: Snapshot, move: Array, far: float) -> None:
+        self._far = far
         self._snapshot, self.n_squared, self.n_linear = snapshot, len(move), 2 * len(move)
         self.vectors = np.concatenate([move, snapshot.model]) if snapshot.margins is None else move
 
@@ -196,5 +198,6 @@ class AfterStep(Request):
         curvatures = self._snapshot.curvatures_of(table, rows, margins)
         diagonal, bends = datafit.diagonal(curvatures), datafit.bends(curvatures, changes)
         totals, slopes, lasts = datafit.after_step(table, rows, margins, changes, diagonal)
-        totals = np.append(totals, [np.sum(bends * ~lasts), bends.sum()])
+        n_far = np.count_nonzero(~lasts & (np.abs(changes) > self._far) & (diagonal > 0))
+        totals = np.append(totals, [np.sum(bends * ~lasts), bends.sum(), n_far])
         return totals, [slopes, *[diagonal * lasts] * 2]

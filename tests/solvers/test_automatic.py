@@ -206,3 +206,16 @@ def test_a_sentinel_on_its_own_side_does_not_hold_the_fit_back(loss, sentinel, w
     X[row, 0], model = sentinel, SGDClassifier(loss, penalty=penalty, alpha=1e-3, random_state=0)
     model.fit_stream(lambda: chunks(X, y, size=200)) if way == "stream" else model.fit(X, y)
     assert model.history_["objective"][-1] == pytest.approx(optimum, rel=1e-4)
+
+
+@pytest.mark.parametrize("loss", ["hinge", "log_loss"])
+@pytest.mark.parametrize("penalty", ["l2", "l1"])
+@pytest.mark.parametrize("sentinel", [1e10, 1e15])
+def test_a_sentinel_in_the_end_of_a_start_and_an_end_time(loss, penalty, sentinel):
+    generator = np.random.default_rng(0)
+    start, duration = 1e7 * generator.random(400), generator.exponential(10, 400)
+    X, y = np.c_[start, start + duration], duration + 3 * generator.normal(size=400) > 8
+    row, model = duration.argmax(), SGDClassifier(loss, penalty=penalty, alpha=1e-3, random_state=0)
+    clean = model.fit(X, y).history_["objective"][-1]
+    X[row, 1] = sentinel
+    assert model.fit(X, y).history_["objective"][-1] == pytest.approx(clean, rel=2e-4)

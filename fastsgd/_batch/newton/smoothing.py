@@ -26,6 +26,7 @@ _NARROWING = 3.0  # from one envelope to the next
 _LEAST_DAMPING, _FIRST_DAMPING, _DAMPING_FACTOR = 1e-100, 1e-5, 10.0
 _SHORT_STEP, _FULL_STEP = 0.2, 0.8
 _VANISHED = 1e-6  # of what tol allows: so small a decrement ends a fit even if curvature falls
+_FAR = 10.0  # Only a far-out row moves by so many typical margins near the optimum.
 _CONSTANT = 1e-12  # A variance below this share of the mean square is rounding.
 _STEADY = 2.0  # Curvature that fell by less than this in a step is not about to vanish.
 
@@ -72,9 +73,10 @@ class Unsmoothed:
             return True
         if point.snapshot.margins is None and not self.has_lost_curvature(point, before):
             return True
-        (*_, fleeting, whole), hidden = yield from self._after_step(point, step)
-        is_lasting = fleeting <= whole / _STEADY or step.decrement <= _VANISHED * allowed
-        return is_lasting and hidden <= allowed
+        (*_, fleeting, whole, _), hidden = yield from self._after_step(point, step)
+        # Without a finite optimum the decrement falls for ever; past a far-out row it rises again.
+        has_vanished = step.decrement <= min(_VANISHED * allowed, before.decrement) and not hidden
+        return (fleeting <= whole / _STEADY or has_vanished) and hidden <= allowed
 
     def has_lost_curvature(self, point: Iterate, before: Before) -> bool:
         """Whether the last step halved the curvature of some column."""
@@ -93,7 +95,7 @@ class Unsmoothed:
         level that holds only one class, no other row has anything to gain from the column.
         """
         penalty, end = self._objective.penalty, point.model + step.move
-        answer = yield AfterStep(point.snapshot, step.move)
+        answer = yield AfterStep(point.snapshot, step.move, _FAR * self._baseline.typical_margin)
         gradient, *moments = answer.sums.reshape(3, *end.shape)
         gradient, lasting = penalty.with_ridge(gradient, end), CurvatureMoments(*moments)
         gradient -= gradient[:, -1:] * lasting.means(penalty.free[-1])
@@ -233,10 +235,10 @@ class CentralPath(Unsmoothed):
         assert isinstance(point.datafit, Barrier)
         if point.datafit.curvature_height:  # That step is shorter than Newton's.
             return False
-        (gap, overshoot, *_), hidden = yield from self._after_step(point, step)
+        (gap, overshoot, *_, n_far), hidden = yield from self._after_step(point, step)
         # The other rows absorb what is clipped, for about a margin each, unless it hides more.
         clipped = overshoot * self._baseline.typical_margin + hidden
-        return bool(gap + clipped + step.decrement_bound <= allowed)
+        return bool(gap + clipped + step.decrement_bound <= allowed and not n_far)
 
 
 def smoothing_for(objective: Objective, baseline: Baseline, datafit: Datafit) -> Unsmoothed:
