@@ -90,8 +90,8 @@ def run_epoch(
     If these or the model are not finite, return None and change nothing.
     """
     if n_threads > 1 and (waves := _plan(epoch, coef, intercept, state, n_threads, merge)):
-        return _run_threads(epoch, coef[:, None], intercept, state, waves)
-    coef, sparse = coef[:, None], not isinstance(epoch.data[0], np.ndarray)
+        return _run_threads(epoch, coef, intercept, state, waves)
+    sparse = not isinstance(epoch.data[0], np.ndarray)
     work, columns = _run_slices(epoch, coef, intercept, state)
     if not save_model(work, coef, intercept, sparse, columns):
         return None
@@ -102,7 +102,7 @@ def run_epoch(
 def summed_losses(data: Data, loss: RowLoss, rows: Array, coef: Array, intercept: Array) -> Array:
     """Return each output's weighted loss on some rows. At a rate of zero, an epoch only reads."""
     epoch = Epoch(data, loss, span_of(rows), len(rows), lambda *_: np.zeros(1))
-    work, _ = _run_slices(epoch, coef[:, None], intercept, no_state(len(coef)))
+    work, _ = _run_slices(epoch, coef, intercept, no_state(len(coef)))
     return work.gradient.seen[1:]
 
 
@@ -114,7 +114,7 @@ def _run_slices(
     longest = 1 if n_updates <= 1 else _longest_slice(epoch, coef, state)
     if n_updates <= longest and not isinstance(X, np.ndarray):
         order = epoch.rows(0, epoch.n_rows)
-        columns = moving_columns(X, order, coef.shape[2], state, epoch.l1, epoch.l2)
+        columns = moving_columns(X, order, coef.shape[1], state, epoch.l1, epoch.l2)
     work = _open(epoch, coef, intercept, state, min(longest, n_updates), columns, NO_VALUES)
     for start in range(0, n_updates, longest):
         if not math.isfinite(work.gradient.seen.item(1)):
@@ -177,7 +177,7 @@ def _run_threads(
     epoch: Epoch, coef: Array, intercept: Array, state: State, waves: list[Wave]
 ) -> Array | None:
     """Threads share nothing between merges, so the result is repeatable."""
-    (n_outputs, _, n_features), lengths = coef.shape, np.array([wave.lengths for wave in waves])
+    (n_outputs, n_features), lengths = coef.shape, np.array([wave.lengths for wave in waves])
     sparse, n_threads = not isinstance(epoch.data[0], np.ndarray), lengths.shape[1]
     size, length = packed_sizes(n_outputs, n_features, sparse)
     copies = Copies(n_threads, length, sparse)

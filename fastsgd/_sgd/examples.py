@@ -14,12 +14,13 @@ import numba
 import numpy as np
 
 from fastsgd._jit.compilation import Array, helper
-from fastsgd._jit.lanes import prefetch
+from fastsgd._jit.lanes import WIDTH, prefetch, prefetch_near
 from fastsgd._jit.user_code import COMPILE_ERRORS, Definition
 from fastsgd._sgd.epochs import Span, span_of
 from fastsgd._sgd.optimizers import SGD, Formula, formula_of, next_fill, optimizer_step
 
-_LOOKAHEAD = 8
+_LOOKAHEAD = 8  # rows
+_PREFETCHED = 4 * WIDTH  # values of an active entry; the processor follows a longer one itself
 _FIRST_SLICE, _LONGEST_SLICE, _BRIEF_SECONDS = 64, 1 << 17, 0.01
 _NEVER = 1 << 62  # A batch of this size never fills, so the loop only reads the loss.
 _MEASURE = -1  # in place of an optimizer: add up the rows' gradients, and do not move
@@ -98,7 +99,11 @@ def _build_loop(example_loss: Callable[..., float]) -> Callable[..., None]:
             prefetch(X, upcoming * x_width)
             prefetch(y, upcoming * y_width)
             prefetch(active, upcoming * n_active)
+            soon = order[min(position + _LOOKAHEAD // 4, len(order) - 1)]
             for k in range(n_active):
+                for j in range(0, min(width, _PREFETCHED), WIDTH):
+                    prefetch_near(params, active[soon, k] * width + j)
+                    prefetch_near(flat, active[soon, k] * width + j)
                 entry = listed[n_listed] = active[row, k]
                 n_listed, is_listed[entry] = n_listed + (not is_listed[entry]), True
                 for j in range(width if optimizer == _MEASURE else 0):

@@ -41,33 +41,27 @@ Model: TypeAlias = OneOutput | ByOutput | ByColumn
 
 
 @helper
-def _strides(array: Array, vector: Array, n_features: int, sparse: bool) -> tuple[int, ...]:
-    """Return the steps in ``vector`` between outputs, slots and columns, and to the intercepts.
-
-    An array of moments has several slots for each weight. For dense rows each slot is a
-    vector of its own. For CSR those of a column lie together, and cost one cache miss.
-    """
-    n_outputs, n_slots, _ = array.shape
+def _strides(n_outputs: int, n_features: int, sparse: bool) -> tuple[int, int, int]:
+    """Return the steps in a packed vector between outputs and columns, and to the intercepts."""
     if sparse:
-        return 1, n_outputs, n_slots * n_outputs, n_features * n_slots * n_outputs
+        return 1, n_outputs, n_features * n_outputs
     stride = -(-n_features // WIDTH) * WIDTH
-    return stride, len(vector) // n_slots, 1, n_outputs * stride
+    return stride, 1, n_outputs * stride
 
 
 @Kernel
 def pack(array: Array, vector: Output, n_features: int, sparse: bool, columns: Array) -> None:
-    """Copy some columns, or all if none is given, of (outputs, slots, n_features [+ 1])."""
-    by_output, by_slot, by_column, intercepts = _strides(array, vector, n_features, sparse)
+    """Copy some columns, or all if none is given, of an array (outputs, n_features [+ 1])."""
+    by_output, by_column, intercepts = _strides(len(array), n_features, sparse)
     for first in range(0, len(columns) or n_features, _TILE):
-        for k in range(array.shape[0]):
-            for slot in range(array.shape[1]):
-                row, start = array[k, slot], k * by_output + slot * by_slot
-                for j in columns[first : first + _TILE]:
-                    vector[start + j * by_column] = row[j]
-                for j in range(first, 0 if len(columns) else min(first + _TILE, n_features)):
-                    vector[np.uint64(start + j * by_column)] = row[np.uint64(j)]
-                if first == 0 and len(row) > n_features:
-                    vector[intercepts + slot * by_slot + k] = row[n_features]
+        for k in range(len(array)):
+            row, start = array[k], k * by_output
+            for j in columns[first : first + _TILE]:
+                vector[start + j * by_column] = row[j]
+            for j in range(first, 0 if len(columns) else min(first + _TILE, n_features)):
+                vector[np.uint64(start + j * by_column)] = row[np.uint64(j)]
+    for k in range(len(array) if array.shape[1] > n_features else 0):
+        vector[intercepts + k] = array[k, n_features]
 
 
 @Kernel
@@ -75,17 +69,49 @@ def unpack(
     array: Output, vector: Array, n_features: int, sparse: bool, columns: Array, scale: float
 ) -> None:
     """Undo `pack`, and multiply the coefficients by ``scale``."""
-    by_output, by_slot, by_column, intercepts = _strides(array, vector, n_features, sparse)
+    by_output, by_column, intercepts = _strides(len(array), n_features, sparse)
     for first in range(0, len(columns) or n_features, _TILE):
-        for k in range(array.shape[0]):
-            for slot in range(array.shape[1]):
-                row, start = array[k, slot], k * by_output + slot * by_slot
-                for j in columns[first : first + _TILE]:
-                    row[j] = scale * vector[start + j * by_column]
-                for j in range(first, 0 if len(columns) else min(first + _TILE, n_features)):
-                    row[np.uint64(j)] = scale * vector[np.uint64(start + j * by_column)]
-                if first == 0 and len(row) > n_features:
-                    row[n_features] = vector[intercepts + slot * by_slot + k]
+        for k in range(len(array)):
+            row, start = array[k], k * by_output
+            for j in columns[first : first + _TILE]:
+                row[j] = scale * vector[start + j * by_column]
+            for j in range(first, 0 if len(columns) else min(first + _TILE, n_features)):
+                row[np.uint64(j)] = scale * vector[np.uint64(start + j * by_column)]
+    for k in range(len(array) if array.shape[1] > n_features else 0):
+        array[k, n_features] = vector[intercepts + k]
+
+
+@Kernel
+def copy_moments(
+    kept: Output, shape: tuple[int, ...], vector: Output, sparse: bool, columns: Array, packs: bool
+) -> None:
+    """Pack or unpack moments, which are kept flat, by column, then by kind, then by output.
+
+    CSR rows read them just so, since a column then costs one cache miss.
+    For dense rows each kind is a vector of its own.
+    """
+    n_outputs, n_kinds, width = shape
+    count, by_kind = n_outputs * n_kinds, len(vector) // n_kinds
+    if sparse:
+        for j in columns:
+            _exchange(kept, j * count, vector, j * count, count, packs)
+        first = (width - 1) * count if len(columns) else 0
+        _exchange(kept, first, vector, first, len(kept) - first, packs)
+        return
+    stride, _, intercepts = _strides(n_outputs, width - 1, False)
+    for j in range(width):
+        for kind in range(n_kinds):
+            for k in range(n_outputs):
+                place = kind * by_kind + (k * stride + j if j < width - 1 else intercepts + k)
+                _exchange(kept, j * count + kind * n_outputs + k, vector, place, 1, packs)
+
+
+@helper
+def _exchange(kept: Array, start: int, vector: Array, place: int, count: int, packs: bool) -> None:
+    for i in range(count if packs else 0):
+        vector[np.uint64(place + i)] = kept[np.uint64(start + i)]
+    for i in range(0 if packs else count):
+        kept[np.uint64(start + i)] = vector[np.uint64(place + i)]
 
 
 @Kernel

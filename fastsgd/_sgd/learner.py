@@ -332,7 +332,7 @@ class ScheduledTrainer:
             rates = rates / records[0].slowdown
         data = X, y[0].astype(np.int64) if several else y[0], NO_VALUES, n_rows / weight
         visit = data, _FIRST_ROW, rates, self._row_loss(len(coef))
-        model = coef[:, None], descent.intercept, problem.fit_intercept, state
+        model = coef, descent.intercept, problem.fit_intercept, state
         seen = descend_at_once(*visit, *model, several, None, penalty.l1 or None, penalty.l2)
         if not (len(seen) and (self._is_bounded or self._is_tame(descent, X, data[1], records))):
             return None

@@ -9,7 +9,7 @@ from numba.extending import lower_builtin
 
 from fastsgd._jit.compilation import Array, Kernel, compile_cached
 from fastsgd._sgd.descent import descend
-from fastsgd._sgd.layouts import is_finite, pack, unpack
+from fastsgd._sgd.layouts import copy_moments, is_finite, pack, unpack
 from fastsgd._sgd.slopes import Data, RowLoss
 from fastsgd._sgd.state import STEPS, State
 from fastsgd._sgd.workspace import (
@@ -57,7 +57,7 @@ def linked(kernel: Kernel) -> Kernel:
     return kernel
 
 
-for _kernel in descend, pack, unpack, is_finite, note_columns:
+for _kernel in descend, pack, unpack, copy_moments, is_finite, note_columns:
     linked(_kernel)
 
 
@@ -84,7 +84,7 @@ def descend_at_once(
 ) -> Array:
     """As `run_epoch` on one thread, but an empty result stands for None. See `open_workspace`."""
     X, sparse, strength = data[0], is_csr(data[0]), or_default(l1, 0.0)
-    columns = moving_columns(X, order, coef.shape[2], state, strength, l2)
+    columns = moving_columns(X, order, coef.shape[1], state, strength, l2)
     space = -(-len(order) // or_default(batch_size, 1)), columns, np.empty(0)
     work = open_workspace(X, coef, intercept, state, several, batch_size, l1, *space)
     average_from = state.average_from - state.counts[0, STEPS]

@@ -75,7 +75,10 @@ class Descent:
         return Descent(self.coef.copy(), self.intercept.copy(), self.state.copy(), self.seen)
 
     def of_outputs(self, outputs: list[int]) -> "Descent":
-        arrays: Any = {name: array[outputs] for name, array in arrays_of(self.state).items()}
+        arrays: Any = {
+            name: np.asarray(array[outputs], order="F" if name == "moments" else "C")
+            for name, array in arrays_of(self.state).items()
+        }
         return Descent(self.coef[outputs], self.intercept[outputs], self.state._replace(**arrays))
 
     def set_outputs(self, outputs: list[int], part: Self) -> None:
@@ -98,7 +101,7 @@ class Descent:
         if self.state.total is None:
             return self.coef, self.intercept
         last, counts = np.column_stack([self.coef, self.intercept]), self.state.counts
-        mean = self.state.total[:, 0] / np.maximum(counts[:, [N_AVERAGED]], 1)
+        mean = self.state.total / np.maximum(counts[:, [N_AVERAGED]], 1)
         # An average is never exactly zero, so under L1 it keeps the zeros of the last iterate.
         mean = np.where((counts[:, [N_AVERAGED]] == 0) | (has_l1 & (last == 0)), last, mean)
         return mean[:, :-1].copy(), mean[:, -1].copy()

@@ -17,7 +17,7 @@ _ARRAYS = "counts", "paid", "moments", "total"
 class StateFields(NamedTuple):
     """Numba reads a named tuple as it is. Its arrays are updated in place; unused ones are None.
 
-    The last three have the shape (n_outputs, 1 or 3, n_features + 1), and end in the intercept's.
+    The last three have a first axis for the outputs, and a last for the columns and the intercept.
     """
 
     optimizer_number: int
@@ -26,7 +26,7 @@ class StateFields(NamedTuple):
     shape: tuple[int, ...]  # of coef
     counts: Array  # (n_outputs, 2)
     paid: Any  # the L1 penalty that each weight has paid, then the total that each owes
-    moments: Any
+    moments: Any  # (n_outputs, 3, n_features + 1), in Fortran order
     total: Any  # the sum of the iterates
 
 
@@ -73,9 +73,9 @@ class State(StateFields):
     ) -> Self:
         n_outputs, width = shape[0] if len(shape) == 2 else 1, shape[-1] + 1
         counts = np.zeros((n_outputs, 2), np.int64)
-        paid = np.zeros((n_outputs, 1, width)) if has_l1 and optimizer == SGD else None
-        moments = np.zeros((n_outputs, N_MOMENTS, width)) if optimizer != SGD else None
-        total = np.zeros((n_outputs, 1, width)) if first != NO_AVERAGE else None
+        paid = np.zeros((n_outputs, width)) if has_l1 and optimizer == SGD else None
+        moments = np.zeros((n_outputs, N_MOMENTS, width), order="F") if optimizer != SGD else None
+        total = np.zeros((n_outputs, width)) if first != NO_AVERAGE else None
         return cls._make((optimizer, momentum, first, shape, counts, paid, moments, total))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -97,13 +97,13 @@ class State(StateFields):
         """Return the mean of ``coef``, and that of ``intercept``, over the updates so far."""
         if self.total is None or not self.counts[:, N_AVERAGED].all():
             raise ValueError("No update has been averaged. Pass average=True to State, and train.")
-        mean = self.total[:, 0] / self.counts[:, [N_AVERAGED]]
+        mean = self.total / self.counts[:, [N_AVERAGED]]
         return mean[:, :-1].reshape(self.shape), mean[:, -1]
 
     def copy(self) -> Self:
         """Return a state that goes on independently of this one."""
         optimizer, momentum, average_from, shape, counts, paid, moments, total = self
-        arrays = [array if array is None else array.copy() for array in (paid, moments, total)]
+        arrays = [array if array is None else array.copy("K") for array in (paid, moments, total)]
         fields = optimizer, momentum, average_from, shape, counts.copy(), *arrays
         return tuple.__new__(type(self), fields)
 
@@ -152,10 +152,10 @@ def state_from_format_2(saved: list[dict[str, Any]], averages: bool) -> State:
     for outputs, part in zip(np.split(np.arange(shape[0]), len(saved)), saved, strict=True):
         state.counts[outputs] = part["steps"], part["n_averaged"] * averages
         if state.paid is not None:
-            state.paid[outputs, 0] = part["paid"]
+            state.paid[outputs] = part["paid"]
         if state.moments is not None:
             state.moments[outputs, FIRST], state.moments[outputs, SECOND] = part["moments"]
             state.moments[outputs, LAST_STEP] = part["steps"]
         if state.total is not None and part["average"] is not None:
-            state.total[outputs, 0] = part["average"] * part["n_averaged"]
+            state.total[outputs] = part["average"] * part["n_averaged"]
     return state

@@ -20,8 +20,17 @@ from fastsgd._sgd.averaging import Average
 from fastsgd._sgd.coasting import MAP_SIZE, Coasting
 from fastsgd._sgd.descent import SCALE, STEPS_AVERAGED, STEPS_MADE
 from fastsgd._sgd.gradients import Factored, Gradient, OneRow, Summed
-from fastsgd._sgd.layouts import ByColumn, ByOutput, Model, OneOutput, is_finite, pack, unpack
-from fastsgd._sgd.optimizers import ADAGRAD, SGD, Moments
+from fastsgd._sgd.layouts import (
+    ByColumn,
+    ByOutput,
+    Model,
+    OneOutput,
+    copy_moments,
+    is_finite,
+    pack,
+    unpack,
+)
+from fastsgd._sgd.optimizers import ADAGRAD, N_MOMENTS, SGD, Moments
 from fastsgd._sgd.products import BLOCK_ROWS, GROUP
 from fastsgd._sgd.state import N_AVERAGED, NO_AVERAGE, STEPS, State
 from fastsgd._sgd.truncation import LEDGER_WIDTH, Lasso
@@ -102,7 +111,7 @@ def room(count: int, is_zero: bool) -> Array:
 
 @register_jitable
 def _packed(array: Array, length: int, n_features: int, sparse: bool, columns: Array) -> Array:
-    vector = room(array.shape[1] * length, not sparse)  # Dense rows also read the padding.
+    vector = room(length, not sparse)  # Dense rows also read the padding.
     pack(array, vector, n_features, sparse, columns)
     return vector
 
@@ -155,8 +164,16 @@ def _coasting(l1: Any, X: Any, moments: Any, *_: Any) -> Any:
 
 @_unless_none
 def _moments(array: Array, start: State, shape: tuple[int, int, bool, Array]) -> Moments:
-    scratch = np.empty(shape[0] if shape[2] else 0), room(len(array), False)
-    return Moments(_packed(array, *shape), *scratch, start.optimizer_number, start.momentum)
+    length, _, sparse, columns = shape
+    values = room(N_MOMENTS * length, not sparse)
+    copy_moments(array.T.reshape(-1), array.shape, values, sparse, columns, True)
+    scratch = np.empty(length if sparse else 0), room(len(array), False)
+    return Moments(values, *scratch, start.optimizer_number, start.momentum)
+
+
+@_unless_none
+def _save_moments(array: Array, moments: Moments, sparse: bool, columns: Array) -> None:
+    copy_moments(array.T.reshape(-1), array.shape, moments.values, sparse, columns, False)
 
 
 @_unless_none
@@ -186,12 +203,12 @@ def open_workspace(
     columns: Array,
     values: Array,
 ) -> Workspace:
-    """Copy ``coef``, of shape (n_outputs, 1, n_features), for calls of up to ``n_steps`` steps.
+    """Copy ``coef``, of shape (n_outputs, n_features), for calls of up to ``n_steps`` steps.
 
     None picks the simpler kernel: for one output, for batches of one row, and without L1.
     The model goes into ``values``, unless that is empty.
     """
-    (n_outputs, _, n_features), sparse = coef.shape, is_csr(X)
+    (n_outputs, n_features), sparse = coef.shape, is_csr(X)
     size, length = packed_sizes(n_outputs, n_features, sparse)
     shape = length, n_features, sparse, columns
     vector = values if len(values) else room(length, not sparse)
@@ -240,7 +257,7 @@ def save_model(
     values, size, n_outputs = work.model.values, work.model.size, len(coef)
     if not is_finite(work.gradient.seen, values, size, n_outputs, columns):
         return False
-    unpack(coef, values, coef.shape[2], sparse, columns, work.tally[SCALE])
+    unpack(coef, values, coef.shape[1], sparse, columns, work.tally[SCALE])
     for k in range(n_outputs):
         intercept[k] = values[size + k]
     return True
@@ -249,7 +266,7 @@ def save_model(
 @by_types
 def _unpack_first(array: Any, part: Any, sparse: Any, columns: Any) -> Any:
     def write(array: Array, part: Any, sparse: bool, columns: Array) -> None:
-        unpack(array, part[0], array.shape[2] - 1, sparse, columns, 1.0)
+        unpack(array, part[0], array.shape[1] - 1, sparse, columns, 1.0)
 
     return _nothing if is_none(array) or is_none(part) else write
 
@@ -257,7 +274,7 @@ def _unpack_first(array: Any, part: Any, sparse: Any, columns: Any) -> Any:
 @register_jitable
 def save_state(work: Workspace, end: State, sparse: bool, columns: Array) -> None:
     _unpack_first(end.paid, work.lasso, sparse, columns)
-    _unpack_first(end.moments, work.moments, sparse, columns)
+    _save_moments(end.moments, work.moments, sparse, columns)
     _unpack_first(end.total, work.average, sparse, columns)
     for k in range(len(end.counts)):
         end.counts[k, STEPS] = work.tally[STEPS_MADE]

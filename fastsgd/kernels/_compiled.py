@@ -153,7 +153,7 @@ def minibatch_epoch(
 
     several, row_loss = _outputs(coef, offsets, y, formula)
     data = rows, _as_floats(y, visits), _as_floats(sample_weight, visits), 1.0
-    weights = np.ascontiguousarray(coef).reshape(n_outputs, 1, shape[1])
+    weights = np.ascontiguousarray(coef).reshape(n_outputs, shape[1])
     given = data, visits, rates, row_loss, weights, offsets, intercept is not None, start, several
     if l1 is not None and l1 > 0:
         seen = descend_at_once(*given, _at_most(batch_size, len(visits)), float(l1), float(l2))
