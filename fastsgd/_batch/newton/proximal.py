@@ -42,6 +42,7 @@ class ProximalSteps:
         is_easy = costs.sparse and not costs.problem.loss.is_piecewise
         self._can_descend = is_easy and costs.in_memory
         self._n_undecided, self._last_decrement, self._descent_spent = 0, math.inf, 0.0
+        self._last_curvature = math.inf
         self._last_target: Array | None = None
         self._boost = math.inf if costs.width > costs.n_rows else 1.0
 
@@ -92,7 +93,10 @@ class ProximalSteps:
             ratios = penalty.slope_off_zero(point.gradient) / penalty.l1
             ratios = np.append(ratios[(point.model == 0) & (penalty.l1 > 0)], np.zeros(n_newcomers))
             level = np.partition(ratios, -n_newcomers)[-n_newcomers]
-            self._boost = max(_CONTINUATION * min(self._boost, level), 1.0)
+            # What counts is the strength against the loss's curvature, which a barrier raises.
+            curvature, last = float(point.moments.total.max()), self._last_curvature
+            most, self._last_curvature = self._boost * max(curvature / last, 1.0), curvature
+            self._boost = max(_CONTINUATION * min(most, level), 1.0)
 
     def _in_turns(self, point: Iterate, slack: Array) -> Array:
         """Rank non-zero weights too, by how far they are from their optimum."""
