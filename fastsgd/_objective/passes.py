@@ -23,6 +23,7 @@ Task: TypeAlias = Generator["Request | Job | None", Any, Result]  # None waits f
 # A slice of a shared pass holds this many margins and factors, and so many entries of X that
 # the second product with them still finds them in the cache.
 _SLICE_VALUES, _SLICE_ENTRIES = 1 << 19, 1 << 20
+_LEAST_SLICE_ROWS = 1024  # With fewer, the Python for each request would grow with their number.
 
 
 class Minibatch(NamedTuple):
@@ -167,7 +168,8 @@ def _share_pass(table: Table, requests: list[Request]) -> list[Answer]:
         return Answer(totals, sums.total())
 
     row_values = layout.n_vectors + layout.n_factors
-    most_rows = min(_SLICE_VALUES / (row_values + 8), _SLICE_ENTRIES / design.row_entries)
+    most_rows = max(_SLICE_VALUES / (row_values + 8), _LEAST_SLICE_ROWS)
+    most_rows = min(most_rows, _SLICE_ENTRIES / design.row_entries)
     whole = table.total(read, batch and batch.rows, int(most_rows) + 1, 1 + row_values / 8)
     return [Answer(total, layout.sums_of(k, whole.sums)) for k, total in enumerate(whole.totals)]
 
