@@ -12,6 +12,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import LabelBinarizer
 
 from fastsgd._estimator.export_encoding import encoder
+from fastsgd._input.columns import BLANK
 from fastsgd._jit.compilation import Array
 from fastsgd.losses import get_loss
 
@@ -19,18 +20,22 @@ from fastsgd.losses import get_loss
 def to_sklearn(estimator: Any) -> Any:
     coef, encoding = estimator.coef_, estimator._model.encoding
     coef = np.array(coef.toarray() if sp.issparse(coef) else coef, np.float64, ndmin=2)
+    intercept = np.array(estimator.intercept_, np.float64, ndmin=1)
     if encoding and encoding.terms and encoding.library:
         transformer, places = encoder(encoding)
-        return Pipeline([("encode", transformer), ("model", _model(estimator, coef[:, places]))])
-    model = _model(estimator, coef)
+        constant = [term.missing for term in encoding.terms if term.kind == BLANK]
+        intercept += coef[:, constant].sum(axis=1)
+        coef[:, constant] = 0
+        model = _model(estimator, coef[:, places], intercept)
+        return Pipeline([("encode", transformer), ("model", model)])
+    model = _model(estimator, coef, intercept)
     if hasattr(estimator, "feature_names_in_"):  # of numbers, saved by release 0.2
         for part in (model, *getattr(model, "estimators_", ())):
             part.feature_names_in_ = estimator.feature_names_in_
     return model
 
 
-def _model(estimator: Any, coef: Array) -> Any:
-    intercept = np.array(estimator.intercept_, np.float64, ndmin=1)
+def _model(estimator: Any, coef: Array, intercept: Array) -> Any:
     if is_classifier(estimator):
         if estimator._label_matrix:
             return _multi_label(estimator, coef, intercept)

@@ -1,5 +1,7 @@
 """The encoding of a frame as a scikit-learn transformer, which skl2onnx can also convert."""
 
+import unicodedata
+from collections import defaultdict
 from functools import partial
 from operator import invert, itemgetter, methodcaller
 from typing import Any
@@ -11,9 +13,10 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import Binarizer, FunctionTransformer, OneHotEncoder, StandardScaler
 
+from fastsgd._estimator.export_onnx import TextConverter, onnx_spellings
 from fastsgd._input.columns import BLANK, DATE, DURATION, NUMBER
 from fastsgd._input.encoding import Encoding
-from fastsgd._input.levels import Levels
+from fastsgd._input.levels import LARGEST_EXACT, Levels
 from fastsgd._input.text import GAP_SPELLINGS, loose_key
 
 _GAP_MARK = float(np.finfo(np.float32).max)  # ONNX computes in float32.
@@ -45,12 +48,13 @@ def encoder(encoding: Encoding) -> tuple[ColumnTransformer, list[int]]:
         places += [terms[j].missing for j in gapped]
     coders = {}
     for j, term in enumerate(terms):
-        if isinstance(term, Levels):
-            coders[f"levels_{j}"], own_places = _level_encoder(term, names[j])
-            one_hot = coders[f"levels_{j}"][-1]
-            steps.append((f"levels_{j}", one_hot, [keys[j]]))
-            example[names[j]] = one_hot.categories_[0][:1].tolist()
-            places += own_places
+        groups = _readings(term, names[j]) if isinstance(term, Levels) else {}
+        for prefix, (step, own_places) in groups.items():
+            one_hot = _one_hot(list(own_places))
+            coders[f"{prefix}_{j}"] = make_pipeline(step, one_hot)
+            steps.append((f"{prefix}_{j}", one_hot, [keys[j]]))
+            example[names[j]] = list(own_places)[:1]
+            places += own_places.values()
     library: Any = encoding.library
     frame = nw.from_dict(example, backend=library).to_native()
     if keys is not names:  # Only pandas has names that are not text.
@@ -82,37 +86,52 @@ def _refusal(name: str, fault: str, cure: str) -> ValueError:
     )
 
 
-def _level_encoder(term: Levels, name: str) -> tuple[Any, list[int]]:
-    """Each spelling of a level is a category, and gets that level's coefficient."""
+def _readings(term: Levels, name: str) -> dict[str, tuple[Any, dict[Any, int]]]:
+    """Return steps that read the column, each with the place of every value that it may give."""
     known = term.places()
     levels = [level for level in known if level is not None]
-    if term.is_renamed or any(type(level) is int and abs(level) > 1 << 53 for level in levels):
+    if term.is_renamed or any(type(n) is int and abs(n) > LARGEST_EXACT for n in levels):
         fault = "has levels that are neither text nor numbers that a float holds"
         raise _refusal(name, fault, "Convert the column to text and fit again")
-    places: dict[Any, int]
     if levels and not any(type(level) is str for level in levels):
-        places = {float(level): known[level] for level in sorted(levels)}
-        places |= {np.nan: known[None]} if None in known else {}
-        reading, categories = _cells(methodcaller("cast", nw.Float64)), np.array(list(places))
-    else:
-        places, reading = _spellings(term, name), _stripped_text()
-        folded = {text.lower(): place for text, place in places.items()}
-        if all(folded[text.lower()] == place for text, place in places.items()):
-            places, reading = places | folded, _chain(reading, np.strings.lower)
-        categories = np.array(list(places), object)
+        numbers = {float(spelt(n)): known[n] for spelt in (loose_key, float) for n in levels}
+        gap = {np.nan: known[None]} if None in known else {}
+        step = _step(_cells(methodcaller("cast", nw.Float64)))
+        return {"levels": (step, dict(sorted(numbers.items())) | gap)}
+    by_fold: dict[str, dict[str, int]] = defaultdict(dict)
+    for text, place in _spellings(term, name).items():
+        by_fold[unicodedata.normalize("NFKC", text).casefold()][text] = place
+    caseless: dict[str, int] = {}
+    exact: dict[str, int] = {}  # Levels that differ only in case, and gaps: "none" is not "None".
+    for folded, texts in by_fold.items():
+        place, *rivals = set(texts.values())
+        if rivals or place == known.get(None):
+            exact |= texts
+        else:
+            caseless |= dict.fromkeys([*texts, folded, *onnx_spellings(texts)], place)
+    groups = ("levels", True, caseless), ("exact_levels", False, exact)
+    return {prefix: (_text_step(folds), places) for prefix, folds, places in groups if places}
+
+
+def _one_hot(values: list[Any]) -> OneHotEncoder:
+    categories = np.array(values, object if isinstance(values[0], str) else float)
     one_hot = OneHotEncoder(categories=[categories], handle_unknown="ignore")
-    one_hot.set_output(transform="default").fit(categories[:1, None])
-    # skl2onnx refuses a step with a `func`. Its inputs are typed tensors that need no reading,
-    # so it is shown a step without one, which it converts to the identity.
+    return one_hot.set_output(transform="default").fit(categories[:1, None])
+
+
+def _step(reading: Any) -> FunctionTransformer:
+    """skl2onnx refuses a step with a `func`. One without, it converts to the identity."""
     step = FunctionTransformer(feature_names_out="one-to-one")
     step.transform = reading.set_output(transform="default").transform
-    return make_pipeline(step, one_hot), list(places.values())
+    return step
 
 
 def _spellings(term: Levels, name: str) -> dict[str, int]:
     """Return the place for each text that the levels, or their values as numbers, are cast to."""
     values = [*term.places(), None, *sorted(GAP_SPELLINGS)]
-    numbers = [key for key in map(loose_key, values) if type(key) in (int, bool)]
+    keys = list(map(loose_key, values))
+    numbers = [key for key in keys if type(key) in (int, bool, float)]
+    numbers += [int(key) for key in keys if type(key) is float and key.is_integer()]
     places: dict[str, int] = {}
     for value in (*values, *numbers, *map(float, numbers)):
         try:
@@ -135,10 +154,16 @@ def _cells(*series_methods: Any) -> Any:
     return _chain(*as_series, *series_methods, methodcaller("to_numpy"), itemgetter(np.s_[:, None]))
 
 
-def _stripped_text() -> Any:
-    """Gaps become empty: text times False. pandas 2 would cast them to "None" or "nan"."""
+def _text_step(folds_case: bool) -> FunctionTransformer:
+    # Gaps become empty: text times False. pandas 2 would cast them to "None" or "nan".
     text = _cells(methodcaller("cast", nw.String), methodcaller("fill_null", ""))
     is_present = _cells(methodcaller("is_null"), invert)
     both = make_union(_chain(text, partial(np.asarray, dtype=object)), is_present)
-    product = partial(np.prod, axis=1, keepdims=True)
-    return _chain(both, product, partial(np.asarray, dtype=str), np.strings.strip)
+    changes: list[Any] = [str.strip, partial(unicodedata.normalize, "NFC")]
+    if folds_case:
+        changes += [partial(unicodedata.normalize, "NFKC"), str.casefold]
+    each_cell = (partial(map, change) for change in changes)
+    as_column = partial(np.fromiter, dtype=object), itemgetter(np.s_[:, None])
+    step = _step(_chain(both, partial(np.prod, axis=1), *each_cell, *as_column))
+    step.onnx_converter = TextConverter(folds_case)
+    return step

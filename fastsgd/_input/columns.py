@@ -9,7 +9,7 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
-from fastsgd._design.column_matrix import is_readable, joined
+from fastsgd._design.column_matrix import is_readable
 from fastsgd._input.codes import Codes, codes_of
 from fastsgd._input.text import TIME_OF_DAY, as_times, is_gap, odd_number, odd_time
 from fastsgd._jit.compilation import Array
@@ -21,7 +21,8 @@ _OBJECT_KINDS = {
     NUMBER: (Real, Decimal, np.bool_),
     DURATION: (datetime.timedelta,),
     DATE: (datetime.date, datetime.time, np.datetime64),
-    TEXT: (str, Real, np.bool_),
+    # A spreadsheet gives numbers or dates, and text for the cells that are blank or faulty.
+    TEXT: (str, Real, Decimal, np.bool_, datetime.date, datetime.time),
 }
 _USUAL_ARROW_TYPES = {"string_view": "large_string", "date64[ms]": "date32"}
 _NUMBER_OBJECTS = "floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty"
@@ -101,17 +102,11 @@ class Column:
         """Whether it has no value. A reader of files may then have given it any type."""
         if self.kind in (TEXT, CATEGORY):
             return all(map(is_gap, self.codes.values))
-        if self.kind == NUMBER and (self.is_sparse or not np.isnan(self.numbers[0][0])):
+        if self.kind not in (NUMBER, DURATION):
+            return self._series.null_count() == len(self)
+        if self.is_sparse or not np.isnan(self.numbers[0][0]):
             return False
-        return bool(self.gaps.all())
-
-    @cached_property
-    def gaps(self) -> Array:
-        if self.kind in (NUMBER, DURATION):
-            return joined([np.isnan(chunk) for chunk in self.numbers])
-        if self.kind in (TEXT, CATEGORY):
-            return np.array([is_gap(value) for value in self.codes.values]).take(self.codes.codes)
-        return self._series.is_null().to_numpy()
+        return all(np.isnan(chunk).all() for chunk in self.numbers)
 
     def refusal(self, expected: str) -> ValueError:
         cells = self.codes.values if self.kind in (TEXT, CATEGORY) else []
@@ -197,7 +192,7 @@ class Column:
         if self.kind == DATE and not self._is_objects and series.dtype != nw.Time:
             if series.dtype == nw.Date:
                 series = series.cast(nw.Datetime("us"))
-            zone = str(self._pandas_zone) if self._pandas_zone else series.dtype.time_zone
+            zone = _zone_name(self._pandas_zone) if self._pandas_zone else series.dtype.time_zone
             return _clock_times(series, zone), zone
         read = as_times(self.codes.values) if self.kind in (DATE, TEXT, CATEGORY) else None
         if read is None and self.kind == DATE:
@@ -216,13 +211,23 @@ class Column:
         times, own = self.times
         if own == zone:
             return times
-        if {own, zone} & {None, TIME_OF_DAY}:
+        if not (own and zone) or TIME_OF_DAY in (own, zone):
             raise zone_refusal(self.name, own, zone)
         series = self._series
         if self.kind != DATE or self._is_objects:
             series = nw.new_series("utc", times, backend=series.implementation)
             series = series.dt.replace_time_zone("UTC")
-        return _clock_times(series.dt.convert_time_zone(zone), zone)
+        if zone[0] not in "+-":
+            return _clock_times(series.dt.convert_time_zone(zone), zone)
+        offset = datetime.datetime.strptime(zone, "%z").utcoffset()  # polars has no such zones.
+        return _clock_times(series.dt.convert_time_zone("UTC"), "UTC") + np.timedelta64(offset)
+
+
+def _zone_name(zone: datetime.tzinfo) -> str:
+    """Return the name that all libraries know, or an offset such as "-03:00"."""
+    if (offset := zone.utcoffset(None)) is not None:
+        return datetime.time(tzinfo=zone).isoformat().removeprefix("00:00:00") if offset else "UTC"
+    return str(zone).rpartition("zoneinfo/")[2].removesuffix("')")  # dateutil gives a path.
 
 
 def _clock_times(series: Any, zone: str | None) -> Array:

@@ -24,11 +24,15 @@ def read_labels(y: Any) -> Any:
     if type(labels) is np.ndarray and labels.ndim == 1 and labels.dtype.kind in "biuU":
         return labels
     labels = column_or_1d(labels.astype(object) if labels.dtype.kind == "T" else labels, warn=True)
-    if labels.dtype == object and not all(isinstance(label, str) for label in set(labels)):
-        raise ValueError(
-            "Unknown label type: y holds missing values, or objects other than text. "
-            "Drop rows without a label, and give the labels one type."
-        )
+    if labels.dtype == object:
+        found = set(labels)
+        if all(isinstance(label, bool | np.bool_) for label in found):  # once they had gaps
+            return labels.astype(bool)
+        if not all(isinstance(label, str) and label for label in found):  # Arrow reads gaps as "".
+            raise ValueError(
+                "Unknown label type: y holds missing values, empty text, or objects other than "
+                "text. Drop rows without a label, and give the labels one type."
+            )
     if labels.dtype.kind in "mM" and np.isnat(labels).any():
         raise ValueError("y contains NaT (a missing value). Drop rows without a label.")
     assert_all_finite(labels, input_name="y")

@@ -14,6 +14,7 @@ from fastsgd._input.terms import Run, warn_of_batch
 from fastsgd._input.text import are_alike, as_level, is_gap, loose_key, refuse_measurements
 from fastsgd._jit.compilation import Array
 
+LARGEST_EXACT = 1 << 53  # Beyond it, whole numbers share a float.
 _PLAIN_TYPES = str, int, float, bool
 
 
@@ -140,6 +141,11 @@ class Levels:
         keys = [key for key in self.vocabulary.alike(level) if places[key] <= self.last_place]
         if len(found := {places[key]: key for key in keys}) > 1:
             raise _ambiguous(name, value, found.values())
+        if not found and type(level) is float and abs(level) >= LARGEST_EXACT:
+            raise ValueError(
+                f"Column {name!r} of X holds {value!r}, a float too large to keep all digits of a "
+                "code. Read the column as text, or as integers that may have gaps."
+            )
         return next(iter(found), -1)
 
     def runs(self) -> list[Run]:

@@ -66,7 +66,7 @@ def warn_of_batch(column: Column, lack: str) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Blank:
-    """A column that has had no value. It says only that, until values show what it is."""
+    """A column that has had no value. Predictions ignore it, until values are learnt."""
 
     missing: Any = None  # the place of its coefficient, once it has seen rows
     kind = BLANK
@@ -75,7 +75,8 @@ class Blank:
         return self if self.missing is not None else replace(self, missing=next(free))
 
     def entries(self, column: Column) -> list[Any]:
-        return [Numbers(self.missing, [column.gaps])]
+        # Its coefficient may hold part of the intercept, which a value must not take away.
+        return [Numbers(self.missing, [np.ones(len(column), bool)])]
 
     def runs(self) -> list[Run]:
         return _gap_runs(self.missing)
@@ -120,7 +121,9 @@ class Number:
         else:
             chunks = column.numbers
         entries = [Numbers(self.place, chunks, self.mean.value)]
-        return entries if self.missing is None else [*entries, Numbers(self.missing, [column.gaps])]
+        if self.missing is not None:
+            entries.append(Numbers(self.missing, [np.isnan(chunk) for chunk in chunks]))
+        return entries
 
     def warn_of_blank(self, column: Column) -> None:
         if self.missing is None and self.mean.weight:

@@ -12,8 +12,8 @@ import numpy as np
 
 from fastsgd._jit.compilation import Array
 
-# pandas reads these from a file as missing values. polars and Arrow leave them as text.
-GAP_SPELLINGS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"}
+# pandas reads or writes these as missing values. polars and Arrow leave them as text.
+GAP_SPELLINGS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "None"}
 TIME_OF_DAY = "time of day"  # In place of a time zone, for times without a date.
 _GAP_KEYS = {spelling.casefold() for spelling in GAP_SPELLINGS}
 _BOOLEANS = {"true": True, "false": False}
@@ -38,21 +38,44 @@ _MONTH = (
     r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
     r"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
 )
+_YEAR, _SMALL = r"[12]\d{3}", r"\d\d?"
+_DAY = rf"{_SMALL}(?:st|nd|rd|th|\.)?"
+_DATE_SPELLINGS = (
+    rf"{_SMALL}[/-]{_SMALL}[/-]\d\d(?:\d\d)?",  # 1/5/24
+    rf"{_SMALL}[. ] ?{_SMALL}[. ] ?{_YEAR}|[0-3]\d\.[01]\d\.\d\d",  # 5.1.2024, 05.01.24
+    rf"{_YEAR}[/._:年년-] ?{_SMALL}[/._:月월-] ?{_SMALL}[.日일Z]?",  # 2024/1/5
+    r"(?:19|20)\d\d(?:0[1-9]|1[0-2])[0-3]\d",  # 20240105
+    rf"{_SMALL}/{_YEAR}|[01]\d[.-]{_YEAR}|{_YEAR}[/M](?:0?[1-9]|1[0-2])",  # 1/2024, 2024M01
+    rf"{_YEAR}[ -]?(?:Q[1-4]|W[0-5]\d)|Q[1-4][ /-]{_YEAR}",  # 2024Q1, 2024-W05
+    rf"{_DAY}[ /-]?{_MONTH}(?:\.?,?[ /-]?\d\d(?:\d\d)?)?",  # 5 Jan, 05JAN24
+    rf"{_DAY}[ /-](?:de )?[^\W\d]{{3,}}\.?[ /-](?:de )?{_YEAR}",  # 5 de enero de 2024
+    rf"{_MONTH}\.?[ /-]+(?:{_YEAR}|{_DAY}(?:,? {_YEAR})?)",  # Jan 2024, January 5th, 2024
+    rf"{_YEAR}[ /-]{_MONTH}(?:[ /-]{_SMALL})?",  # 2024-Jan-05
+)
+_WEEKDAY = r"(?:[a-z]+day|mon|tue|wed|thu|fri|sat|sun),? "
+_ANY_CLOCK = rf"(?:,? +(?:at )?|:){_SMALL}(?::\d\d| ?[ap]m).*|T\d\d.*"
 _ANY_DATE = re.compile(
-    r"(?:[a-z]+day,? |(?:mon|tue|wed|thu|fri|sat|sun),? )?"
-    r"(?:\d\d?[/-]\d\d?[/-]\d\d(?:\d\d)?|\d\d?\. ?\d\d?\. ?\d{4}|[0-3]\d\.[01]\d\.\d\d"
-    r"|[12]\d{3}[/.-]\d\d?[/.-]\d\d?|\d{4}年\d\d?月\d\d?日|\d\d?/[12]\d{3}"
-    rf"|\d\d?(?:st|nd|rd|th|\.)?[ /-]?(?:{_MONTH}\.?,?[ /-]?\d\d(?:\d\d)?|{_MONTH})"
-    rf"|\d\d?\.? [^\W\d]{{3,}}\.? [12]\d{{3}}"
-    rf"|{_MONTH}\.?[ /-]+\d\d?(?:\d\d|st|nd|rd|th)?(?:,? \d{{4}})?)"
-    r"(?:(?:,? +|T)\d\d?:\d\d.*)?",
-    re.IGNORECASE,
+    rf"(?:{_WEEKDAY})?(?:{'|'.join(_DATE_SPELLINGS)})(?:{_ANY_CLOCK})?", re.IGNORECASE
 )
 _AMOUNT = re.compile(
-    r"[-+\u2212(<>~]? ?(?P<currency>[A-Z]{0,2}[$€£¥₹]|USD|EUR|GBP|CHF)?\s?-?"
-    r"(?P<number>\d{1,3}(?:[,.'\u2019\s]\d\d\d?)*[,.'\u2019\s]\d{3}(?:[.,]\d+)?"
-    r"|\d*[.,]?\d+(?:[eE][-+]?\d+)?)"
-    r"(?P<clock>(?: days?,? \d+)?(?::\d\d)+(?:\.\d+)?)?\s?(?P<unit>\D{0,12}[23]?)"
+    r"""
+    (?P<bound>[<>=~≤≥≈'"]{1,2}|approx\.|ca\.)? \s? [-+\u2212(]?
+    (?P<currency>
+        [A-Z]{0,2}[$£¥฿\u20a0-\u20bf] | USD | EUR | GBP | CHF | (?:kr|Rs|Rp)\.?
+        | [A-Z]{3}(?=\ \d+[.,]\d\d)  # Before a whole number, three capitals make a code.
+    )? \s? [-(]?
+    (?P<number>
+        \d{1,3} (?:[,.'\u2019\s]\d\d\d?)* [,.'\u2019\s]\d{3} (?:[.,]\d+)?  # 1,200.50
+        | \d*[.,]?\d+ (?:[eE][-+]?\d+)?
+    )
+    (?P<parts>
+        (?:\ days?,?\ \d+)? (?::\d\d)+ (?:\.\d+)?  # 1:05:30
+        | \ ?(?:['\u2032h]|ft|lbs?|hrs?|hours?|min|m(?=\ ?\d+\ ?s))\ ?\d\d?  # 5'11", 1h 30m
+        | \ \d/\d\d? | \ ?±\ ?[\d.,]+
+    )? \s?
+    (?P<unit> \D{0,20} (?:[23]|(?<=/)100\D+)? )  # kg, m2, l/100km
+    """,
+    re.VERBOSE,
 )
 _PLAIN_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?")
 
@@ -64,6 +87,9 @@ def as_level(value: Any) -> Any:
     value = value.item() if isinstance(value, np.number | np.bool_) else value
     if value is None or type(value) in (int, bool, float):
         return value if value == value else None
+    if type(value) is timedelta:  # It is spelt as pandas spells its own.
+        clock = (datetime.min + value % timedelta(days=1)).time()
+        return f"{value.days} days {'+' * (value.days < 0)}{clock}"
     return str(value)
 
 
@@ -88,11 +114,14 @@ def loose_key(level: Any) -> Any:
 
 
 def are_alike(level: Any, other: Any) -> bool:
-    """Tell for two levels with one `loose_key`. As text, "1.10" is not "1.1"."""
+    """Tell for two levels with one `loose_key`.
+
+    As text, "1.10" is not "1.1". But "11.0" is "11": one gap turns a column of codes to floats.
+    """
     if level is None or other is None:
         return is_gap(level) and is_gap(other)
     if type(level) is type(other) is str and not isinstance(loose_key(level), str | tuple):
-        return level.casefold() == other.strip().casefold()
+        return len({text.strip().casefold().removesuffix(".0") for text in (level, other)}) == 1
     return True
 
 
@@ -165,7 +194,8 @@ def refuse_measurements(name: Any, values: Collection[Any], n_rows: int) -> None
             "pandas.to_datetime(column, format=...)",
         )
     elif amounts := _mostly(_AMOUNT, judged):
-        odd = marks + [text for text in judged if text not in amounts or text[0] in "<>~"]
+        odd = marks + [text for text in judged if text not in amounts or amounts[text]["bound"]]
+        odd += [text for text in amounts if text[0] == "-"]
         odd += [value for value in values if isinstance(value, str) and value != value.strip()]
         if not _are_measurements(amounts, bool(odd), n_rows):
             return
@@ -193,13 +223,20 @@ def _mostly(pattern: re.Pattern[str], texts: list[str]) -> dict[str, re.Match[st
 
 def _are_measurements(amounts: dict[str, re.Match[str]], has_odd_cells: bool, n_rows: int) -> bool:
     matches = amounts.values()
-    units = {(m["currency"], m["unit"].strip(" )-").casefold()) for m in matches} - {(None, "")}
-    if len(units) > _MOST_UNITS or any(re.match(r"0\d", m[0]) and not m["clock"] for m in matches):
+    are_many = len(amounts) > _FEW_AMOUNTS or len(amounts) > max(n_rows / 2, 2)
+    with_separators = [m for m in matches if re.search(r"[^\deE]", m["number"])]
+    if are_many and 2 * len(with_separators) > len(amounts):
+        return True  # Mostly decimals, or thousands set apart, whatever stands beside them.
+    units = {(m["currency"], _singular(m["unit"])) for m in matches} - {(None, "")}
+    if len(units) > _MOST_UNITS or any(re.match(r"0\d", m[0]) and not m["parts"] for m in matches):
         return False
-    if any(re.search(r"[^\deE]", m["number"]) and not m["unit"] for m in matches):
-        return True  # Decimals, or thousands set apart.
+    if any(not (m["unit"] or m["bound"]) for m in with_separators):
+        return True
     is_rare = 2 * sum(bool(m["unit"]) for m in matches) < len(amounts)
     if is_rare:  # A letter after a few whole numbers, as in 136A, tells codes apart.
         units = {(sign, unit) for sign, unit in units if not re.fullmatch("[a-j]", unit)}
-    are_many = len(amounts) > _FEW_AMOUNTS or len(amounts) > max(n_rows / 2, 2)
-    return are_many and bool(units or has_odd_cells or any(m["clock"] for m in matches))
+    return are_many and bool(units or has_odd_cells or any(m["parts"] for m in matches))
+
+
+def _singular(unit: str) -> str:
+    return re.sub(r"(?<=\w\w)s$", "", unit.strip(" )-").casefold())

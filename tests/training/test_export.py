@@ -139,6 +139,30 @@ def test_gaps_are_exported(columns):
     assert_allclose(predictions.ravel(), model.predict(rows), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "cells", [["  OSLO ", "åre", "ÅRE", "new  york", "A ", "a", "x"], [" ", ""]]
+)
+def test_onnx_reads_other_spellings_as_the_model_does(cells):
+    skl2onnx, runtime = skl2onnx_or_skip(), pytest.importorskip("onnxruntime")
+    towns = pd.DataFrame({"town": ["Oslo", "Åre", "New  York", "a", "A", None]})
+    model, rows = (
+        SGDRegressor(alpha=1e-4).fit(towns, np.arange(6) ** 2),
+        pd.DataFrame({"town": cells}),
+    )
+    plain = model.to_sklearn()
+    for export, given in (plain, rows), (pickle.loads(pickle.dumps(plain)), towns.fillna("")):
+        session = runtime.InferenceSession(skl2onnx.to_onnx(export, given).SerializeToString())
+        (predictions,) = session.run(None, {"town": given.to_numpy()})
+        assert_allclose(predictions.ravel(), model.predict(given), atol=1e-5)
+
+
+def test_a_value_in_a_column_that_had_none_changes_nothing():
+    frame = FRAME[["a"]].assign(note=None)
+    model = SGDRegressor(fit_intercept=False).fit(frame, y + 100)
+    for predictor in model, model.to_sklearn():
+        assert_allclose(predictor.predict(frame.assign(note="late")), model.predict(frame))
+
+
 def test_what_cannot_be_exported_is_refused():
     with pytest.raises(NotFittedError):
         SGDRegressor().to_sklearn()

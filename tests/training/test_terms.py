@@ -270,8 +270,12 @@ def test_dates_and_times_are_the_same_in_each_library(values):
     assert_array_equal(dense(read_features(backed)), expected)
 
 
-def test_the_same_instants_in_another_zone_predict_the_same():
-    local = FRAME["when"].dt.tz_localize("UTC").dt.tz_convert("America/New_York").to_frame()
+@pytest.mark.parametrize(
+    "zone",
+    ["America/New_York", "dateutil/Europe/Oslo", datetime.timezone(datetime.timedelta(hours=-3.5))],
+)
+def test_the_same_instants_in_another_zone_predict_the_same(zone):
+    local = FRAME["when"].dt.tz_localize("UTC").dt.tz_convert(zone).to_frame()
     model, utc = SGDRegressor().fit(local, y), local["when"].dt.tz_convert("UTC").to_frame()
     text = local["when"].dt.strftime("%Y-%m-%dT%H:%M%z").fillna("").to_frame()
     for same in (utc, pl.from_pandas(utc), pa.table(utc), text, pl.from_pandas(text)):

@@ -10,7 +10,7 @@ import pyarrow.csv
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fastsgd import SGDRegressor
+from fastsgd import SGDClassifier, SGDRegressor
 from fastsgd._input.reader import Reader, read_features
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -31,6 +31,11 @@ SPELLINGS = [
     (["north", "South", None], [" north\xa0", "SOUTH", " ", "NA", "east"], [1, 2, 3, 3, 0]),
     (["11", "22", "X3"], [11, 22, 44], [1, 2, 0]),
     (["11", "22"], [11.0, np.nan], [1, 0]),
+    (["11", "22", None], ["11.0", "nan", "NaT"], [1, 3, 3]),
+    (["11.0", "x"], ["11"], [1]),
+    (["Straße", "\xc5 b", None], ["STRASSE", "a\u030a\xa0B", "none"], [1, 2, 0]),
+    (["a", "A", "Oslo"], ["OSLO", " A"], [3, 2]),
+    ([0.1, 0.7], np.float32([0.7]), [2]),
     (["02134", "10001"], [2134, 10001], [1, 2]),
     (["1.1", "2"], ["1.10", "1.1"], [0, 1]),
     ([11, 22], ["11", "22.0", "33"], [1, 2, 0]),
@@ -50,8 +55,11 @@ def test_another_spelling_is_the_same_level(levels, given, expected, library):
         assert_allclose(model.to_sklearn().predict(rows), expected, atol=1e-9)
 
 
-def test_narrow_floats_and_dates_find_their_levels():
-    assert_allclose(fitted([0.1, 0.7]).predict(frame_of([0.7], np.float32)), [2])
+def test_durations_and_dates_find_their_levels():
+    spans = [pd.Timedelta(hours=1), pd.Timedelta(seconds=-1.5)]
+    assert_allclose(
+        fitted(spans).predict(pa.table({"g": [s.to_pytimedelta() for s in spans]})), [1, 2]
+    )
     model = fitted(["2024-01-05", "2024-02-05"])
     assert_allclose(model.predict(frame_of(["2024-02-05"], "M8[s]")), [2])
 
@@ -60,6 +68,11 @@ def test_narrow_floats_and_dates_find_their_levels():
 def test_an_ambiguous_value_is_refused(levels, value):
     with pytest.raises(ValueError, match=f"'g' of X holds {value!r}, which could be any"):
         fitted(levels).predict(frame_of([value]))
+
+
+def test_a_code_that_a_float_has_rounded_is_refused():
+    with pytest.raises(ValueError, match=r"'g' of X.*too large to keep all digits"):
+        fitted([2**60 + 1, 7]).predict(frame_of([2**60 + 1, None], float))
 
 
 def levels_after(*chunks):
@@ -100,6 +113,14 @@ def cells(pattern, *others):
         *((cells(p), p.format(10)) for p in ("{}-Jan-24", "March {}, 2024", "2024/01/{}")),
         (cells("2024-01-{}", "2024-02-30"), "2024-02-30"),
         (cells("2024-01-{}", "?"), "?"),
+        ([*pd.date_range("2024-01-01", periods=9), "?"], "?"),
+        (cells("{}", "-3"), "-3"),
+        (cells("{}.25", "05"), "10.25"),
+        ([f"{k}.5 {'kMGT'[k % 4]}B" for k in range(10, 28)], "10.5 GB"),
+        *((cells(p), p.format(10)) for p in ("AUD {}.50", "₩{}", "kr {}", "$({}.50)", "≥{}")),
+        *((cells(p), p.format(10)) for p in ("5'{}", "1h {}m", "{} 1/2", "{}.5 l/100km", "0{}.5")),
+        *((cells(p), p.format(10)) for p in ("202401{}", "2024-Jan-{}", "20{}Q1", "2024. 1. {}.")),
+        *((cells(p), p.format(10)) for p in ("{} de enero de 2024", "{}/Jan/2024:09:05:00 +0000")),
     ],
 )
 def test_measurements_are_refused_until_they_are_declared(values, cell):
@@ -118,10 +139,12 @@ def test_measurements_are_refused_until_they_are_declared(values, cell):
         cells("u{}"),
         cells("10.0.0.{}"),
         cells("{}-99"),
+        *map(cells, ("+1 555 0{} 1234", "(555) 0{}-1234", "v1.{}", "2.{}.1", "E{}.9", "CSC 1{}")),
         cells("{} Main St", "4 Elm Rd", "7 High St", "9 Mill Ln"),
         [f"{row}{seat}" for row in range(9) for seat in "ABCDEF"],
         ["36 months", "60 months"] * 9,
         ["0", "1", "2", "3+"] * 9,
+        ["<7.25", ">=7.25"] * 9,
         ["Jan", "Feb", "Mar"],
     ],
 )
@@ -137,6 +160,18 @@ def test_measurements_that_come_a_row_at_a_time_are_refused_soon():
 def test_a_bad_cell_in_y_names_y():
     with pytest.raises(ValueError, match=r"^y must hold numbers.*'\?'"):
         SGDRegressor().fit(np.eye(3), pd.Series(["1", "?", "3"]))
+
+
+def test_labels_that_had_gaps():
+    with pytest.raises(ValueError, match="y holds missing values, empty text"):
+        SGDClassifier().fit(np.eye(3), pa.chunked_array([["a", "", "b"]]))
+    labels = pd.Series([True, None, False, True]).dropna()
+    assert_array_equal(SGDClassifier().fit(np.eye(3), labels).classes_, [False, True])
+
+
+def test_dates_beside_blank_text_are_dates():
+    days = pd.date_range("2024-01-01", periods=3)
+    assert_array_equal(read_features(frame_of([*days, " "])), [[-1, 0], [0, 0], [1, 0], [0, 1]])
 
 
 def test_a_file_gives_one_model_whoever_reads_it():
