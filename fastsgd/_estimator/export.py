@@ -25,7 +25,6 @@ def to_sklearn(estimator: Any) -> Any:
         transformer, places = encoder(encoding)
         constant = [term.missing for term in encoding.terms if term.kind == BLANK]
         intercept += coef[:, constant].sum(axis=1)
-        coef[:, constant] = 0
         model = _model(estimator, coef[:, places], intercept)
         return Pipeline([("encode", transformer), ("model", model)])
     model = _model(estimator, coef, intercept)

@@ -13,8 +13,8 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import Binarizer, FunctionTransformer, OneHotEncoder, StandardScaler
 
-from fastsgd._estimator.export_onnx import TextConverter, onnx_spellings
-from fastsgd._input.columns import BLANK, DATE, DURATION, NUMBER
+from fastsgd._estimator.export_onnx import number_converter, onnx_spellings, text_converter
+from fastsgd._input.columns import DATE, DURATION, NUMBER
 from fastsgd._input.encoding import Encoding
 from fastsgd._input.levels import LARGEST_EXACT, Levels
 from fastsgd._input.text import GAP_SPELLINGS, loose_key
@@ -25,10 +25,7 @@ _GAP_MARK = float(np.finfo(np.float32).max)  # ONNX computes in float32.
 def encoder(encoding: Encoding) -> tuple[ColumnTransformer, list[int]]:
     """Return a fitted transformer, and for each column that it makes, its place in ``coef_``."""
     _check(encoding)
-    terms: list[Any] = [
-        Levels.first(BLANK, t.missing) if t.kind == BLANK else t for t in encoding.terms
-    ]
-    steps, places = [], []
+    terms, steps, places = encoding.terms, [], []
     names = list(map(encoding.name_of, range(len(terms))))
     keys: Any = names if encoding.has_text_names else range(len(names))
     example = {name: [0.0] for name in names}
@@ -116,6 +113,8 @@ def _readings(term: Levels, name: str) -> dict[str, tuple[Any, dict[Any, int]]]:
 def _one_hot(values: list[Any]) -> OneHotEncoder:
     categories = np.array(values, object if isinstance(values[0], str) else float)
     one_hot = OneHotEncoder(categories=[categories], handle_unknown="ignore")
+    if categories.dtype == float:
+        one_hot.onnx_converter = number_converter(categories)
     return one_hot.set_output(transform="default").fit(categories[:1, None])
 
 
@@ -165,5 +164,5 @@ def _text_step(folds_case: bool) -> FunctionTransformer:
     each_cell = (partial(map, change) for change in changes)
     as_column = partial(np.fromiter, dtype=object), itemgetter(np.s_[:, None])
     step = _step(_chain(both, partial(np.prod, axis=1), *each_cell, *as_column))
-    step.onnx_converter = TextConverter(folds_case)
+    step.onnx_converter = text_converter(folds_case)
     return step

@@ -1,13 +1,65 @@
-"""ONNX nodes that strip text and lower its case, which skl2onnx does not have."""
+"""ONNX nodes that read levels as the model does, where those of skl2onnx would not."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
+import numpy as np
+
+from fastsgd._jit.compilation import Array
+
 _SPLIT_OPSET = 20  # the first with StringSplit
-_IDENTITY = "skl2onnx.operator_converters.function_transformer:convert_sklearn_function_transformer"
+_FLOAT, _INT64, _STRING, _DOUBLE = 1, 7, 8, 11  # ONNX's numbers for these types
+
+
+@dataclass(frozen=True)
+class _Graph:
+    scope: Any
+    container: Any
+
+    def node(self, kind: str, *inputs: str, n_outputs: int = 1, **attributes: Any) -> str:
+        """Add a node, and return the name of its first output."""
+        outputs = [self.scope.get_unique_variable_name(kind) for _ in range(n_outputs)]
+        name = self.scope.get_unique_operator_name(kind)
+        self.container.add_node(kind, list(inputs), outputs, name=name, **attributes)
+        return outputs[0]
+
+    def constant(self, kind: int, *values: Any) -> str:
+        name = self.scope.get_unique_variable_name("constant")
+        self.container.add_initializer(name, kind, [len(values)], list(values))
+        return name
+
+
+@dataclass(frozen=True)
+class Converter:
+    """As the ``onnx_converter`` of a step, it gives skl2onnx the function that converts it."""
+
+    nodes: Callable[[_Graph, Any], str]  # given the input, returns the name of the output
+    usual: str  # the name of skl2onnx's own converter
+
+    def __call__(self) -> Any:
+        return self._convert
+
+    def _convert(self, scope: Any, operator: Any, container: Any) -> None:
+        result = self.nodes(_Graph(scope, container), operator.inputs[0])
+        name = scope.get_unique_operator_name("Identity")
+        container.add_node("Identity", result, operator.outputs[0].full_name, name=name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled export must open without this package, so it gets the usual converter."""
+        module = f"skl2onnx.operator_converters.{self.usual}"
+        return partial, (resolve_name, f"{module}:convert_sklearn_{self.usual}")
+
+
+def text_converter(folds_case: bool) -> Converter:
+    return Converter(partial(_plain_text, folds_case), "function_transformer")
+
+
+def number_converter(levels: Array) -> Converter:
+    """skl2onnx would cut the levels to integers."""
+    return Converter(partial(_indicators, levels), "one_hot_encoder")
 
 
 def onnx_spellings(texts: Iterable[str]) -> list[str]:
@@ -16,47 +68,26 @@ def onnx_spellings(texts: Iterable[str]) -> list[str]:
     return [case(text).encode().lower().decode() for text in texts for case in cases]
 
 
-@dataclass(frozen=True)
-class TextConverter:
-    """As the ``onnx_converter`` of a step, it gives skl2onnx the function that converts it."""
+def _plain_text(folds_case: bool, graph: _Graph, given: Any) -> str:
+    column = given.full_name
+    if given.type.to_onnx_type().tensor_type.elem_type != _STRING:
+        return column
+    text = graph.node("Reshape", column, graph.constant(_INT64, -1))
+    if folds_case:  # A server need not have any other locale.
+        text = graph.node("StringNormalizer", text, case_change_action="LOWER", locale="C")
+    if graph.container.target_opset < _SPLIT_OPSET:
+        return graph.node("Reshape", text, graph.constant(_INT64, -1, 1))
+    # Splitting no times strips. It gives no column at all if every cell is blank.
+    stripped = graph.node("StringSplit", text, n_outputs=2, maxsplit=0)
+    blanks = graph.node("Expand", graph.constant(_STRING, b""), graph.node("Shape", column))
+    both = graph.node("Concat", stripped, blanks, axis=1)
+    return graph.node("Gather", both, graph.constant(_INT64, 0), axis=1)
 
-    folds_case: bool
 
-    def __call__(self) -> Any:
-        return self._convert
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled export must open without this package, so it converts to the identity."""
-        return partial, (resolve_name, _IDENTITY)
-
-    def _convert(self, scope: Any, operator: Any, container: Any) -> None:
-        from onnx import TensorProto
-        from skl2onnx.common.data_types import StringTensorType
-
-        def node(kind: str, *inputs: str, n_outputs: int = 1, **attributes: Any) -> str:
-            outputs = [scope.get_unique_variable_name(kind) for _ in range(n_outputs)]
-            name = scope.get_unique_operator_name(kind)
-            container.add_node(kind, list(inputs), outputs, name=name, **attributes)
-            return outputs[0]
-
-        def constant(kind: int, shape: list[int], values: list[Any]) -> str:
-            name = scope.get_unique_variable_name("constant")
-            container.add_initializer(name, kind, shape, values)
-            return name
-
-        (column,), (result,) = operator.inputs, operator.outputs
-        if not isinstance(column.type, StringTensorType):
-            return resolve_name(_IDENTITY)(scope, operator, container)
-        text = node("Reshape", column.full_name, constant(TensorProto.INT64, [1], [-1]))
-        if self.folds_case:  # A server need not have any other locale.
-            text = node("StringNormalizer", text, case_change_action="LOWER", locale="C")
-        if container.target_opset >= _SPLIT_OPSET:
-            # Splitting no times strips. It gives no column at all if every cell is blank.
-            stripped = node("StringSplit", text, n_outputs=2, maxsplit=0)
-            empty = constant(TensorProto.STRING, [1], [b""])
-            blanks = node("Expand", empty, node("Shape", column.full_name))
-            both = node("Concat", stripped, blanks, axis=1)
-            text = node("Gather", both, constant(TensorProto.INT64, [], [0]), axis=1)
-        shape = constant(TensorProto.INT64, [2], [-1, 1])
-        name = scope.get_unique_operator_name("Reshape")
-        container.add_node("Reshape", [text, shape], result.full_name, name=name)
+def _indicators(levels: Array, graph: _Graph, given: Any) -> str:
+    numbers = graph.node("Cast", given.full_name, to=_DOUBLE)
+    # NaN equals nothing, so gaps are compared as infinity.
+    is_gap = graph.node("IsNaN", graph.node("Cast", numbers, to=_FLOAT))
+    numbers = graph.node("Where", is_gap, graph.constant(_DOUBLE, np.inf), numbers)
+    known = graph.constant(_DOUBLE, *np.nan_to_num(levels, nan=np.inf))
+    return graph.node("Cast", graph.node("Equal", numbers, known), to=_FLOAT)

@@ -156,6 +156,25 @@ def test_onnx_reads_other_spellings_as_the_model_does(cells):
         assert_allclose(predictions.ravel(), model.predict(given), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("levels", "cells"),
+    [
+        ([0.1, 0.5, 1, np.nan], np.float32([0.5, np.nan, 0.1, 1, 1.5])),
+        ([False, True], np.array([True, False])),
+        (["02134", "11", "22"], np.array([11, 2134, 5])),
+    ],
+)
+def test_onnx_finds_levels_that_come_as_numbers(levels, cells):
+    skl2onnx, runtime = skl2onnx_or_skip(), pytest.importorskip("onnxruntime")
+    table = pd.DataFrame({"code": pd.Categorical(levels), "blank": np.nan})
+    model = SGDRegressor(alpha=1e-4).fit(table, np.arange(len(levels)) ** 2)
+    rows = pd.DataFrame({"code": cells, "blank": np.nan})
+    graph = skl2onnx.to_onnx(model.to_sklearn(), rows)
+    session = runtime.InferenceSession(graph.SerializeToString())
+    (predictions,) = session.run(None, {name: rows[[name]].to_numpy() for name in rows})
+    assert_allclose(predictions.ravel(), model.predict(rows), atol=1e-5)
+
+
 def test_a_value_in_a_column_that_had_none_changes_nothing():
     frame = FRAME[["a"]].assign(note=None)
     model = SGDRegressor(fit_intercept=False).fit(frame, y + 100)
