@@ -36,14 +36,19 @@ class _Graph:
 class Converter:
     """As the ``onnx_converter`` of a step, it gives skl2onnx the function that converts it."""
 
-    nodes: Callable[[_Graph, Any], str]  # given the input, returns the name of the output
+    nodes: Callable[[_Graph, str], str]  # given the input, returns the name of the output
     usual: str  # the name of skl2onnx's own converter
+    gives_text: bool = False
 
     def __call__(self) -> Any:
         return self._convert
 
     def _convert(self, scope: Any, operator: Any, container: Any) -> None:
-        result = self.nodes(_Graph(scope, container), operator.inputs[0])
+        from skl2onnx.common.data_types import StringTensorType
+
+        if self.gives_text:  # whatever the type of its input
+            operator.outputs[0].type = StringTensorType([None, 1])
+        result = self.nodes(_Graph(scope, container), operator.inputs[0].full_name)
         name = scope.get_unique_operator_name("Identity")
         container.add_node("Identity", result, operator.outputs[0].full_name, name=name)
 
@@ -54,7 +59,7 @@ class Converter:
 
 
 def text_converter(folds_case: bool) -> Converter:
-    return Converter(partial(_plain_text, folds_case), "function_transformer")
+    return Converter(partial(_plain_text, folds_case), "function_transformer", gives_text=True)
 
 
 def number_converter(levels: Array) -> Converter:
@@ -68,11 +73,8 @@ def onnx_spellings(texts: Iterable[str]) -> list[str]:
     return [case(text).encode().lower().decode() for text in texts for case in cases]
 
 
-def _plain_text(folds_case: bool, graph: _Graph, given: Any) -> str:
-    column = given.full_name
-    if given.type.to_onnx_type().tensor_type.elem_type != _STRING:
-        return column
-    text = graph.node("Reshape", column, graph.constant(_INT64, -1))
+def _plain_text(folds_case: bool, graph: _Graph, column: str) -> str:
+    text = graph.node("Reshape", graph.node("Cast", column, to=_STRING), graph.constant(_INT64, -1))
     if folds_case:  # A server need not have any other locale.
         text = graph.node("StringNormalizer", text, case_change_action="LOWER", locale="C")
     if graph.container.target_opset < _SPLIT_OPSET:
@@ -84,8 +86,8 @@ def _plain_text(folds_case: bool, graph: _Graph, given: Any) -> str:
     return graph.node("Gather", both, graph.constant(_INT64, 0), axis=1)
 
 
-def _indicators(levels: Array, graph: _Graph, given: Any) -> str:
-    numbers = graph.node("Cast", given.full_name, to=_DOUBLE)
+def _indicators(levels: Array, graph: _Graph, column: str) -> str:
+    numbers = graph.node("Cast", column, to=_DOUBLE)
     # NaN equals nothing, so gaps are compared as infinity.
     is_gap = graph.node("IsNaN", graph.node("Cast", numbers, to=_FLOAT))
     numbers = graph.node("Where", is_gap, graph.constant(_DOUBLE, np.inf), numbers)

@@ -161,7 +161,7 @@ def test_onnx_reads_other_spellings_as_the_model_does(cells):
     [
         ([0.1, 0.5, 1, np.nan], np.float32([0.5, np.nan, 0.1, 1, 1.5])),
         ([False, True], np.array([True, False])),
-        (["02134", "11", "22"], np.array([11, 2134, 5])),
+        (["02134", "11", "x"], np.array([11, 2134, 5])),
     ],
 )
 def test_onnx_finds_levels_that_come_as_numbers(levels, cells):
