@@ -136,6 +136,9 @@ class Barrier(Datafit):
         for ramp, dual in zip(self.loss.ramps, duals, strict=True):
             u = np.where(dual < 0, ramp.high, ramp.low) + dual - self.tilt * self.height
             slopes += (ramp.sign or -y) * u
+        if self.curvature_height:  # That step is so much shorter than Newton's.
+            full = changes * (self.curvature_height / self.height)
+            duals, _ = self.stepped_duals(table, rows, margins, full)
         lasts = np.abs(duals).sum(axis=0) >= _LASTING * np.abs(before).sum(axis=0)
         return StepEnd(totals, slopes * table.shares(rows, self.weight_scale), lasts)
 

@@ -232,9 +232,6 @@ class CentralPath(Unsmoothed):
 
     def is_steady(self, point: Iterate, step: Step, before: Before, allowed: float) -> Task[bool]:
         """The slopes that a Newton step implies solve the dual problem, if they are in bounds."""
-        assert isinstance(point.datafit, Barrier)
-        if point.datafit.curvature_height:  # That step is shorter than Newton's.
-            return False
         (gap, overshoot, *_, n_far), hidden = yield from self._after_step(point, step)
         # The other rows absorb what is clipped, for about a margin each, unless it hides more.
         clipped = overshoot * self._baseline.typical_margin + hidden
