@@ -52,7 +52,8 @@ def test_rows_with_next_to_no_curvature_admit_no_more_weights_than_rows(seed):
     gradient, thresholds = vectors @ generator.normal(size=5), np.full(60, 1e-13)
     point = MetricProx(RootMetric(vectors), np.ones(60))(np.zeros(60), gradient, thresholds)
     assert np.count_nonzero(point) <= 5
-    assert_allclose(gradient + vectors @ (point @ vectors), 0, atol=1e-5)
+    # Weights of 1e11 leave rounding errors of 1e-5.
+    assert_allclose(gradient + vectors @ (point @ vectors), 0, atol=1e-4)
 
 
 @pytest.mark.parametrize("l1_ratio", [1.0, 0.1])

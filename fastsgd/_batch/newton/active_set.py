@@ -12,7 +12,7 @@ from fastsgd._batch.newton.active_factors import (
     UpdatedWoodbury,
     empty_factor,
 )
-from fastsgd._batch.newton.preconditioners.base import NULL_CURVATURE, inverse_or_zero
+from fastsgd._batch.newton.preconditioners.base import NULL_CURVATURE
 from fastsgd._jit.compilation import Array
 
 _FIRST_ADMISSION = 8
@@ -165,43 +165,36 @@ class MetricProx:
         return moves[best], changes[best]
 
     def _exchange(self, candidates: Array, slopes: Array) -> None:
-        """Admit weights whose columns the active ones all but span, for those that reach zero.
+        """Admit a weight whose column the active ones all but span, for the first to reach zero.
 
-        These are steps of the simplex method. Along a move that the active columns offset
-        wholly, only the L1 term changes. Any other slope is then rounding.
+        If they do span it, the move changes the L1 term alone. Any other slope is then rounding.
         """
-        factor, size = self._cholesky, len(self._factor.active)
-        both, entry_signs = np.append(factor.active, candidates), self._signs[candidates, None]
+        factor, point, active = self._cholesky, self._point, self._factor.active
         directions, remainders = factor.null_directions(candidates)
-        directions, remainders = directions[both].T * entry_signs, remainders.T * entry_signs
-        weights, signs, thresholds = self._point[both], self._signs[both], self._thresholds[both]
-        tie, is_active = _TIE * thresholds[:size].max(initial=0.0), np.arange(len(both)) < size
-        move, root_move = np.zeros(len(both)), np.zeros(remainders.shape[1])
-        for _ in candidates:
-            curvatures, lengths = np.sum(remainders**2, axis=1), np.linalg.norm(directions, axis=1)
-            is_null = curvatures <= NULL_CURVATURE * lengths**2
-            rises = directions @ slopes[both] + remainders @ root_move
-            savings = -(directions @ (thresholds * signs)) - np.where(is_null, tie * lengths, rises)
-            best = int(np.argmax(savings * inverse_or_zero(lengths)))
-            if not savings[best] > 0:
-                break
-            direction, remainder = directions[best].copy(), remainders[best].copy()
-            reach, shrinking = np.full(len(both), np.inf), signs * direction < 0
-            reach[shrinking] = -weights[shrinking] / direction[shrinking]
-            is_active[size + best], leaving = True, np.argmin(reach)
-            if not is_null[best] and savings[best] < reach[leaving] * curvatures[best]:
-                break  # The minimum comes first, so it joins without an exchange.
-            weights += reach[leaving] * direction
-            move += reach[leaving] * direction
-            root_move += reach[leaving] * remainder
-            weights[leaving], is_active[leaving] = 0.0, False
-            # The other candidates' moves must now leave that weight at zero.
-            shares = directions[:, leaving, None] / direction[leaving]
-            directions -= shares * direction
-            remainders -= shares * remainder
-            directions[:, leaving] = 0.0
-        self._point[both] = weights
-        slopes += self._times(np.bincount(both, move, len(slopes)))
-        if not is_active[:size].all():
-            factor.drop(np.flatnonzero(~is_active[:size]))
-        self._point[factor.append_all(candidates[is_active[size:]])] = 0.0
+        directions *= self._signs[candidates]
+        curvatures = np.sum(remainders**2, axis=0)
+        is_null, savings = (
+            curvatures <= NULL_CURVATURE,
+            -(self._thresholds * self._signs) @ directions,
+        )
+        tie = _TIE * self._thresholds[active].max(initial=0.0)
+        savings = np.where(is_null, savings - tie, savings - slopes @ directions)
+        best = int(np.argmax(savings))
+        if not savings[best] > 0:
+            return
+        direction = directions[:, best]
+        shrinking, reach = (self._signs * direction)[active] < 0, np.full(len(active), np.inf)
+        reach[shrinking] = -point[active[shrinking]] / direction[active[shrinking]]
+        if not is_null[best] and savings[best] / curvatures[best] < reach.min(initial=np.inf):
+            factor.append_all(candidates)  # The minimum comes first, so they need not exchange.
+            return
+        leaving = np.argmin(reach, keepdims=True)
+        factor.drop(leaving)
+        if len(factor.append_all(candidates[[best]])):  # The pivot was rounding, so undo it.
+            lost = np.isin(range(len(point)), factor.append_all(active[leaving]))
+            slopes -= self._times(point * lost)
+            point[lost] = 0.0
+            return
+        point += reach[leaving] * direction
+        slopes += self._times(reach[leaving] * direction)
+        point[active[leaving]] = 0.0

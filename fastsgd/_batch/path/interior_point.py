@@ -46,6 +46,7 @@ class _Batch(NamedTuple):
     gains: Array
     l2: Array
     typical_loss: Array
+    constant: Array  # The weights of the best constant model.
     weights: Array
     slacks: Array  # The distances of u from its two bounds.
     multipliers: Array  # Those of the two bounds.
@@ -121,7 +122,7 @@ class _SaddlePoints:
         for alpha in alphas:
             own = np.concatenate([alpha * penalty.l1[: self._n_lasso] * len(rows), *gains])
             l2 = alpha * penalty.l2[: self._width]
-            yield shares, offsets, own, l2, typical_loss, weights, slacks, multipliers
+            yield shares, offsets, own, l2, typical_loss, weights, weights, slacks, multipliers
 
     def solve(self, batch: _Batch) -> Array:
         """Return each problem's weights, or NaN if its duality gap did not close."""
@@ -200,8 +201,15 @@ class _SaddlePoints:
         weights = batch.weights.copy()
         is_inside = batch.slacks[..., lasso].min(axis=1) > _INSIDE
         weights[:, lasso][is_inside & (batch.gains[:, lasso] > 0)] = 0.0
-        excesses = self._excesses(batch, weights)
-        best = np.clip(np.nan_to_num(excesses / self._softness), self._low, self._high)
-        objective = value(weights, excesses, best)
-        allowed = self._tol * np.minimum(objective, _LEAST_GAIN * batch.typical_loss)
-        return weights, objective - np.where(is_bound, np.maximum(lower_bound, 0.0), 0.0) <= allowed
+        lower_bound = np.where(is_bound, np.maximum(lower_bound, 0.0), 0.0)
+
+        def is_within_tol(weights: Array) -> Array:
+            excesses = self._excesses(batch, weights)
+            best = np.clip(np.nan_to_num(excesses / self._softness), self._low, self._high)
+            objective = value(weights, excesses, best)
+            allowed = self._tol * np.minimum(objective, _LEAST_GAIN * batch.typical_loss)
+            return objective - lower_bound <= allowed
+
+        if self._n_lasso:  # Where a path starts, a whole segment can be optimal. Take its zero end.
+            weights = np.where(is_within_tol(batch.constant)[:, None], batch.constant, weights)
+        return weights, is_within_tol(weights)
