@@ -1,7 +1,6 @@
 """What `partial_fit` asks of an online method, and what the methods share."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -12,7 +11,6 @@ from fastsgd._design.blocks import Block
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.loss_calls import CompiledLoss
 from fastsgd._jit.matrices import Matrix
-from fastsgd._jit.threads import rows_per_call
 from fastsgd._objective.penalty import Penalty
 from fastsgd._online.terms import OnlineRule
 
@@ -132,7 +130,6 @@ def fitted_columns(fit: State) -> Array:
     return np.arange(fit["mean"].shape[1]) if fit["columns"] is None else fit["columns"]
 
 
-def brief_spans(order: Array, row_cost: float) -> Iterator[Array]:
-    """Cut an order into kernel calls of a few milliseconds, so that Ctrl-C is seen."""
-    step = rows_per_call(0, row_cost)
-    return (order[start : start + step] for start in range(0, len(order), step))
+def least_shares(mean: Array, variance: Array) -> Array:
+    """Return the least shares of non-zeros that columns can have. It is exact for a level."""
+    return mean**2 / np.where(mean**2 > 0, mean**2 + variance, 1.0)

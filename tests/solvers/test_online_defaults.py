@@ -259,6 +259,14 @@ def test_a_pickle_holds_no_row(method, options, one_class):
     assert np.nanmax(np.abs(likeness)) < 0.9
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_a_pickle_does_not_hold_the_one_row_after_a_fit(method):
+    numbers, as_X, y, _ = table(method, 600)
+    X = as_X(numbers)
+    saved = pickle.dumps(SGDRegressor().fit(X[1:], y[1:]).partial_fit(X[:1], y[:1]))
+    assert not any(value.tobytes() in saved for value in (y[0], *numbers[0, :4]))
+
+
 def test_a_pickle_does_not_tell_which_words_came_first_or_last():
     generator = np.random.default_rng(0)
     X = sp.csr_array(generator.random((600, 400)) < 0.03) * 1.0

@@ -17,6 +17,7 @@ from fastsgd._design.blocks import Block
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.loss_calls import CompiledLoss
 from fastsgd._jit.matrices import Matrix, entries_per_row
+from fastsgd._jit.threads import rows_per_call
 from fastsgd._objective.penalty import Penalty, soft_threshold
 from fastsgd._online.ftrl.column_table import ColumnTable
 from fastsgd._online.ftrl.kernel import (
@@ -53,8 +54,8 @@ from fastsgd._online.method import (
     Method,
     Overflow,
     State,
-    brief_spans,
     fitted_columns,
+    least_shares,
 )
 from fastsgd._online.terms import CURVATURE, MEMORY, N_STATS, ROWS, WEIGHT, OnlineRule
 
@@ -149,8 +150,9 @@ class Ftrl(Method):
         state = (stats[None], table.values, centres), journal, (size, float(stats[ROWS]))
         scratch = np.empty(longest, np.uint32), entries, outputs, np.zeros(len(centres))
         parts = n_outputs if n_outputs > 1 else None, MAX_L1_ROUNDS if self.penalty.l1 else None
-        loss_sum = 0.0
-        for span in brief_spans(order, _ENTRY_COST * entries_per_row(X) * n_outputs):
+        loss_sum, brief = 0.0, rows_per_call(0, _ENTRY_COST * entries_per_row(X) * n_outputs)
+        for first in range(0, len(order), brief):  # Ctrl-C is seen between the calls.
+            span = order[first : first + brief]
             loss_sum += online_ftrl(
                 rows, block.y, block.weights, offsets, span, *settings, *state, scratch, *parts
             )
@@ -287,8 +289,8 @@ def _columns_after_fit(fit: State, rule: OnlineRule, stats: Array) -> tuple[Arra
     order = np.argsort(centres == 0, kind="stable")
     mean, variance, centres = mean[order], variance[order], centres[order]
     share = min(fit["row_entries"] / max(len(mean), 1), 1.0)
-    if rule.auto_alpha:  # Its ridge needs each column's own share. This is exact for a level.
-        share = np.fmax(share, mean**2 / (mean**2 + variance))
+    if rule.auto_alpha:  # Its ridge needs each column's own share.
+        share = np.maximum(share, least_shares(mean, variance))
     fields = np.zeros((1 + len(mean), LINEAR))
     squares = variance + (mean - centres) ** 2
     fields[:, SQUARES] = fit["weight"] * np.append(rule.fit_intercept, squares)

@@ -51,6 +51,9 @@ _RIDGE_SLACK, _RIDGE_ROWS_PER_ENTRY = 0.025, 1e-3
 # Under softmax the classes step at once, as if alone. But a class's rivals move its odds as far
 # again, and the whole Hessian is once to twice its diagonal.
 _SOFTMAX_WIDTH, _SOFTMAX_CURVATURE = 2.0, 1.5
+# Until this many rows for each column, too few lie near a kink to judge a penalty by. So every
+# row counts with half the mean curvature.
+_KINK_ROWS = 200
 _SLIVER, _TINY = 1e-6, 1e-300
 
 
@@ -177,7 +180,7 @@ def _step(
     if rule.kinked:
         curvature = smoothed_terms(loss, y, margin, 0.5 / stats[CURVATURE])[2]
         stats[KINK] += (curvature - stats[KINK]) * min(4 / (stats[MEMORY] + 3), 1.0)
-        if rule.auto_alpha:  # Few rows lie near a kink, too few to judge a penalty by.
+        if rule.auto_alpha and stats[MEMORY] < _KINK_ROWS * d:
             curvature = (curvature + stats[KINK]) / 2
     else:  # A row counts as far as it was followed.
         curvature = share * share * scoring_terms(loss, rule, y, margin)[2]

@@ -17,7 +17,15 @@ from fastsgd._jit.loss_calls import CompiledLoss
 from fastsgd._jit.matrices import Matrix, as_rows
 from fastsgd._jit.threads import rows_per_call
 from fastsgd._objective.penalty import Penalty
-from fastsgd._online.method import NO_OFFSETS, ROUNDING, Method, Overflow, State, fitted_columns
+from fastsgd._online.method import (
+    NO_OFFSETS,
+    ROUNDING,
+    Method,
+    Overflow,
+    State,
+    fitted_columns,
+    least_shares,
+)
 from fastsgd._online.newton.evidence import choose_penalty
 from fastsgd._online.newton.factor import empty_states, root_of, set_root
 from fastsgd._online.newton.kernel import (
@@ -56,6 +64,7 @@ _LEAST_PRIOR = 1e-10
 # Choosing a penalty takes as long as this many rows of few columns. However short a half-life
 # is, a long stream does so no more often.
 _CHOICE_ROWS = 500
+_FIRST_CHOICE = 8  # Fewer rows do not tell the columns' scales.
 
 
 @dataclass(eq=False)
@@ -98,24 +107,23 @@ class OnlineNewton(Method):
     def learn(
         self, block: Block, order: Array, loss: CompiledLoss, offsets: Array = NO_OFFSETS
     ) -> tuple[Self, float]:
-        rule, d = self.rule, block.X.shape[1]
+        X, rule, d = block.X, self.rule, block.X.shape[1]
         states = self.states.copy() if d == self.width else self._widened_states(d)
-        learnt = type(self)(rule, self.penalty, states, np.empty((len(states), d + 1)))
-        data = as_rows(block.X), block.y, block.weights, offsets
-        rounding = ROUNDING[block.X.dtype.itemsize]
-        l2, loss_sum = 0.0 if rule.auto_alpha else self.penalty.l2, 0.0
-        while len(order):
-            count = rows_per_call(0, states.size) if len(order) > 1 else 1
-            if rule.auto_alpha:
-                count = min(count, int(states[0, STATS, NEXT_CHOICE] - states[0, STATS, ROWS]))
-            span, order = order[:count], order[count:]
+        model, rows, loss_sum = np.empty((len(states), d + 1)), as_rows(X), 0.0
+        learnt, rounding = type(self)(rule, self.penalty, states, model), ROUNDING[X.dtype.itemsize]
+        l2, first = 0.0 if rule.auto_alpha else self.penalty.l2, 0
+        brief = rows_per_call(0, states.size) if len(order) > 1 else 1
+        while first < len(order):
+            due = int(states.item(NEXT_CHOICE) - states.item(ROWS)) if rule.auto_alpha else math.inf
+            span = order[first : first + min(brief, due)]
             loss_sum += online_newton(
-                *data, span, rounding, loss, rule, l2, states, learnt.smooth_model
+                rows, block.y, block.weights, offsets, span, rounding, loss, rule, l2, states, model
             )
             if math.isnan(loss_sum):
                 raise Overflow
-            if rule.auto_alpha and states[0, STATS, ROWS] == states[0, STATS, NEXT_CHOICE]:
+            if len(span) == due:
                 learnt._choose_penalties()
+            first += len(span)
         return learnt, loss_sum
 
     @cached_property
@@ -201,8 +209,10 @@ class OnlineNewton(Method):
     def _next_choice(self) -> float:
         """The penalty is chosen whenever the rows have grown by half."""
         n_rows, memory = self.stats[0, [ROWS, MEMORY]]
-        # With under half as many rows as columns, the least-norm model needs no ridge.
-        least = 4 if self.penalty.l1 else max(self.width // 2, 4)
+        if n_rows < _FIRST_CHOICE:
+            return _FIRST_CHOICE
+        # A choice costs about as much as d / 2 rows. Zeros are wanted early; other losses can wait.
+        least = 0 if self.penalty.l1 else self.width // (2 if self.rule.quadratic else 1)
         return n_rows + max(min(n_rows // 2, max(memory // 2, _CHOICE_ROWS)), least)
 
     @np.errstate(all="ignore")
@@ -241,6 +251,7 @@ class OnlineNewton(Method):
         state[STATS, [WEIGHT, RIDGE_WEIGHT, LEVEL_PIVOT]] = weight, weight, weight * curvature
         state[MEAN, columns] = fit["mean"][group] * rule.fit_intercept
         state[EXTENT, :d] = np.sqrt(floor / (curvature or 1.0))
+        state[NON_ZEROS, columns] = fit["n_rows"] * least_shares(fit["mean"][group], variance)
         state[SQUARES, :d] = weight * state[EXTENT, :d] ** 2
 
 

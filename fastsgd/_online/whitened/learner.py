@@ -119,7 +119,10 @@ class WhitenedSGD(Method):
     @np.errstate(all="ignore")
     def saved(self) -> State:
         method, whitening = self._without_waiting, self.whitening
-        if len(self.waiting.y):  # If a model is saved after each small chunk, it samples no others.
+        # A model that is saved after each small chunk samples no other rows. But after a fit,
+        # a sample of a few would be those rows, and worse than what the fit measured.
+        least = _LEAST_BATCH_ROWS if whitening.variance.any() and not whitening.n_rows else 1
+        if len(self.waiting.y) >= least:
             with one_blas_thread():
                 whitening = self._with_sampled(self.waiting, method.learnt_stats).whitening
         return {
