@@ -13,7 +13,7 @@ from sklearn.utils.metaestimators import available_if
 from fastsgd._design.blocks import Block
 from fastsgd._design.sources import Source
 from fastsgd._estimator.base import BaseSGD
-from fastsgd._input.inputs import is_dask
+from fastsgd._input.frames import is_dask
 from fastsgd._input.targets import Labels, LabelWeights, MultiLabels
 from fastsgd._jit.compilation import Array
 from fastsgd.losses import Loss
@@ -202,7 +202,7 @@ class SGDClassifier(ClassifierMixin, BaseSGD):
         -------
         float
         """
-        if is_dask(X):
+        if any(map(is_dask, (X, y, sample_weight))):
             return self._score_on_dask(X, y, sample_weight)
         return super().score(X, Labels.read(y), sample_weight)
 

@@ -16,7 +16,7 @@ from sklearn.utils.metadata_routing import (
 from fastsgd._estimator.base import BaseSGD
 from fastsgd._estimator.selection import read_alphas, select_and_fit
 from fastsgd._estimator.settings import CONSTRAINTS, check_parameter
-from fastsgd._input.inputs import is_dask
+from fastsgd._input.frames import is_dask
 from fastsgd._jit.blas import one_blas_thread
 from fastsgd.classifier import SGDClassifier
 from fastsgd.losses import Loss

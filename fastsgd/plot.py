@@ -13,7 +13,8 @@ import scipy.sparse as sp
 from sklearn.base import is_classifier
 
 from fastsgd._estimator.settings import CONSTRAINTS, NON_NEGATIVE, check_parameter, draw_seed
-from fastsgd._input.inputs import column_names, read_numbers
+from fastsgd._input.frames import column_names
+from fastsgd._input.inputs import read_numbers
 from fastsgd._input.reader import read_features
 from fastsgd._jit.compilation import Array
 from fastsgd._sgd.epochs import span_of

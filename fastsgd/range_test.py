@@ -13,7 +13,7 @@ from fastsgd._design.blocks import Block
 from fastsgd._design.sources import MemorySource
 from fastsgd._estimator.base import BaseSGD
 from fastsgd._estimator.settings import CONSTRAINTS, Settings, check_parameter, draw_seed
-from fastsgd._input.inputs import is_dask
+from fastsgd._input.frames import is_dask
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.matrices import entries_per_row
 from fastsgd._sgd.blow_up import BLOW_UP

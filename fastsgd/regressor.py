@@ -10,7 +10,7 @@ from sklearn.base import RegressorMixin
 from fastsgd._design.blocks import Block
 from fastsgd._design.sources import Source
 from fastsgd._estimator.base import BaseSGD
-from fastsgd._input.inputs import is_dask
+from fastsgd._input.frames import is_dask
 from fastsgd._input.targets import Values
 from fastsgd._jit.compilation import Array
 from fastsgd.losses import Loss, get_loss
@@ -224,7 +224,7 @@ class SGDRegressor(RegressorMixin, BaseSGD):
         -------
         float
         """
-        if is_dask(X):
+        if any(map(is_dask, (X, y, sample_weight))):
             return self._score_on_dask(X, y, sample_weight)
         return super().score(X, y, sample_weight)
 

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, permutations
 from typing import Any
 
 import dask
@@ -55,35 +55,53 @@ def aligned_partitions(X: Any, **columns: Any) -> list[list[Any]]:
     return aligned
 
 
+def check_pairing(**tables: Any) -> None:
+    """Refuse Dask targets or weights that may be out of step with an X in memory."""
+    _check_order_is_shared(tables)
+    indexed = {name: table for name, table in tables.items() if hasattr(table, "loc")}
+    check_indexes(**dask.compute(indexed)[0])
+
+
 def _check_order_is_shared(tables: dict[str, Any]) -> None:
     """After a shuffle, rows are in step only with others that come out of the same one."""
     given = {
         name: table for name, table in tables.items() if not (table is None or np.isscalar(table))
     }
-    shuffles = {name: _tasks(table, _SHUFFLES) for name, table in given.items()}
-    for name, table in given.items():
+    shuffles = {name: set(_tasks(table, _SHUFFLES)) for name, table in given.items()}
+    for name in given:
         if shuffles[name] != shuffles["X"]:
             raise ValueError(
                 f"The rows of X and {name} cannot be paired: Dask orders them anew after each "
                 f"merge, shuffle or sort. {_CURE}"
             )
-        if _was_sorted(tables["X"]) and not (hasattr(table, "loc") or _tasks(table, "frompandas")):
+    for first, second in permutations(given, 2):
+        both_have_index = hasattr(given[first], "loc") and hasattr(given[second], "loc")
+        if not (both_have_index or _tasks(given[second], "frompandas")) and _was_sorted(
+            given[first]
+        ):
             raise ValueError(
-                f"from_pandas has sorted the rows of X by their index, and {name} has none to pair "
-                f"them by. Pass sort=False to from_pandas. Or: {_CURE}"
+                f"from_pandas sorts the rows of {first} by their index, and they cannot be paired "
+                f"with those of {second} by that. Call reset_index(drop=True) before from_pandas, "
+                f"or pass it sort=False. Or: {_CURE}"
             )
 
 
-def _tasks(table: Any, pattern: str) -> set[Any]:
-    """Return the keys of those of its tasks whose names have a pattern."""
-    keys = table.__dask_graph__() if is_dask(table) else ()
-    return {key for key in keys if re.search(pattern, str(key))}
+def _tasks(table: Any, pattern: str) -> dict[Any, Any]:
+    """Return those of its tasks whose names have a pattern."""
+    graph = table.__dask_graph__() if is_dask(table) else {}
+    return {key: graph[key] for key in graph if re.search(pattern, str(key))}
 
 
 def _was_sorted(table: Any) -> bool:
     """Whether it comes from a pandas object whose rows Dask put in another order."""
-    if isinstance(table, da.Array):
+    if not is_dask(table):
         return False
+    if isinstance(table, da.Array):
+        # Only the pieces are left. An index that is in order, but no range, may have been sorted.
+        pieces = (getattr(task, "value", task) for task in _tasks(table, "frompandas").values())
+        indexes = [piece.index for piece in pieces if hasattr(piece, "iloc")]
+        is_range = all(hasattr(index, "step") for index in indexes)
+        return not is_range and all(index.is_monotonic_increasing for index in indexes)
     from dask.dataframe.dask_expr.io import FromPandas
 
     sources = table.expr.find_operations(FromPandas)

@@ -9,8 +9,6 @@ from sklearn.utils import check_array
 
 from fastsgd._design.column_matrix import ColumnMatrix, is_long, is_readable
 from fastsgd._input.frames import as_frame, without_dictionaries
-from fastsgd._input.frames import column_names as column_names
-from fastsgd._input.frames import is_dask as is_dask
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.matrices import (
     NO_VALUES,

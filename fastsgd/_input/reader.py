@@ -87,6 +87,10 @@ class Reader:
         """Return the `rows`, held to the columns of earlier ones."""
         frame, block = self.rows(X, y, sample_weight, in_place)
         if type(y) is not np.ndarray or sample_weight is not None:
+            if is_dask(y) or is_dask(sample_weight):
+                from fastsgd._input.dask_partitions import check_pairing
+
+                check_pairing(X=X, y=y, sample_weight=sample_weight)
             warn_if_rows_are_reordered(X=X, y=y, sample_weight=sample_weight)
         self.hold_to_columns(block.X if frame is None else frame.native, y, block.y)
         return frame, block

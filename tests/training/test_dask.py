@@ -189,6 +189,25 @@ def test_rows_of_a_merge_stay_in_step_or_are_refused(method):
         check_merged_rows_stay_in_step()
 
 
+def test_arrays_and_rows_in_memory_are_not_paired_with_what_dask_sorted():
+    frame = pd.DataFrame({"x": np.arange(40.0), "y": np.arange(40.0)}, np.arange(40) * 7 % 40)
+    lazy, model = dd.from_pandas(frame, 2), SGDRegressor().fit(frame[["x"]], frame["y"])
+    for X, y in [
+        (lazy[["x"]].values, frame["y"].to_numpy()),
+        (lazy[["x"]].to_dask_array(lengths=True), frame["y"]),
+        (frame[["x"]], lazy["y"]),
+        (frame[["x"]], lazy["y"].values),
+        (lazy.shuffle("x")[["x"]].compute(), lazy.shuffle("x")["y"]),
+    ]:
+        for method in SGDRegressor().fit, model.score:
+            with pytest.raises(ValueError, match=r"cannot be paired|different indexes"):
+                method(X, y)
+    for rows, sort in (frame, False), (frame.reset_index(drop=True), True):
+        lazy = dd.from_pandas(rows, 2, sort=sort)
+        assert model.score(rows[["x"]], lazy["y"]) > 0.999
+        assert SGDRegressor().fit(lazy[["x"]].values, rows["y"]).coef_ == pytest.approx([1], 1e-2)
+
+
 def test_targets_in_the_order_before_dask_sorted_x_are_refused():
     frame = pd.DataFrame({"x": np.arange(40.0), "y": np.arange(40.0)}).sample(
         frac=1, random_state=0
