@@ -1,7 +1,5 @@
 """Default fits of generated problems against independent optima. A crash fails the benchmark."""
 
-from collections import Counter
-
 from ..support.sizes import is_quick, rows
 from .awkward import awkward_task
 from .families import FAMILIES, generated_problem
@@ -10,6 +8,7 @@ from .runner import (
     attempt,
     attempt_generated,
     estimator_for,
+    method_counts,
     quick_slice,
     share_without_warning,
     worst_silent_excess,
@@ -59,4 +58,4 @@ class EverySize:
         return worst_silent_excess(outcomes)
 
     def track_problems_of_the_rarest_solver(self, outcomes: list[Outcome]) -> int:
-        return min(Counter(outcome.solver for outcome in outcomes).values())
+        return min(method_counts(outcomes).values())

@@ -125,10 +125,15 @@ def worst_silent_excess(outcomes: Sequence[Outcome]) -> float:
     return float(np.max([outcome.excess for outcome in outcomes if not outcome.warned], initial=0))
 
 
+def method_counts(outcomes: Sequence[Outcome]) -> Counter[str]:
+    """A problem counts for each method that finished one of its outputs."""
+    return Counter(name for outcome in outcomes for name in outcome.solver.split(", "))
+
+
 def summary(outcomes: Sequence[Outcome]) -> str:
     """Return a Markdown table with a row for each ``solver_``."""
-    names = [name for name, _ in Counter(outcome.solver for outcome in outcomes).most_common()]
-    groups = {name: [outcome for outcome in outcomes if outcome.solver == name] for name in names}
+    names = [name for name, _ in method_counts(outcomes).most_common()]
+    groups = {name: [own for own in outcomes if name in own.solver.split(", ")] for name in names}
     lines = [table_head("solver_", "Problems", "No warning", "Worst silent excess", "Fit time")]
     for name, group in (groups | {"all": outcomes}).items():
         share, worst = share_without_warning(group), worst_silent_excess(group)
