@@ -160,8 +160,8 @@ def generated_problem(seed: int, size: float = 1.0, smallest: bool = False) -> P
     """
     family = family_of(seed)
     cycle, turn = divmod(seed // len(FAMILIES), len(LOSSES))
-    # SVRG takes only smooth losses, so tall tables have them in three cycles of four.
-    loss = _SMOOTH[turn % len(_SMOOTH)] if family == "tall" and cycle % 4 else LOSSES[turn]
+    # SVRG takes only smooth losses, so tall tables have them in seven cycles of eight.
+    loss = _SMOOTH[turn % len(_SMOOTH)] if family == "tall" and cycle % 8 else LOSSES[turn]
     for attempt in range(_DRAWS):
         draw = Draw(np.random.default_rng([seed, attempt]), size, smallest)
         table = FAMILIES[family](draw)
