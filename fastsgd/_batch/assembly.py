@@ -28,7 +28,7 @@ from fastsgd._objective.objective import CurvatureMoments, Iterate, Objective
 from fastsgd._objective.passes import Task, run
 from fastsgd._objective.penalty import Problem
 from fastsgd._objective.requests import Snapshot
-from fastsgd._objective.tolerance import Tolerance
+from fastsgd._objective.tolerance import EPSILON, Tolerance
 
 _MOST_SUBSAMPLE_EPOCHS = 10
 
@@ -102,6 +102,13 @@ class Assembly:
         if not self._sdca.can_run:  # Newton's method can handle such values, or explain them.
             return (yield from self.newton(k, start))
         tolerance = yield from self._tolerance(k, None)
+        if tolerance.constant_loss <= tolerance.negligible_loss:  # as for a label that no row has
+            if self.costs.n_coupled > 1:
+                return (yield from self.newton(k, None))
+            curvature = 1.0 if self._problem.loss.constant_hessian else EPSILON
+            return Solved(
+                self._constant_model(k), tolerance.constant_loss, 0.0, None, curvature, Method.SDCA
+            )
         sdca = yield from self._sdca.solver(k, self._datafit(k), tolerance, start, duals)
         return SDCAThenNewton(sdca, self.plan.most_passes, self.costs, partial(self.newton, k))
 
@@ -146,10 +153,13 @@ class Assembly:
                 keeps_intercept or point.objective <= 2 * tolerance.constant_loss
             ):
                 return point, tolerance
-        constant = np.zeros((self.costs.n_coupled, self.dataset.width))
-        constant[:, -1] = self.baselines[k].intercepts
-        point = yield from self._iterate(k, datafit, constant)
+        point = yield from self._iterate(k, datafit, self._constant_model(k))
         return point, (yield from self._tolerance(k, point.objective))
+
+    def _constant_model(self, k: int) -> Array:
+        model = np.zeros((self.costs.n_coupled, self.dataset.width))
+        model[:, -1] = self.baselines[k].intercepts
+        return model
 
     def _scales(self) -> tuple[Array, float]:
         """Return each column's mean square over its L2 penalty, and the loss's natural width.

@@ -19,7 +19,7 @@ class Solved(NamedTuple):
     model: Array
     objective: float
     squared_slope: float
-    moments: CurvatureMoments
+    moments: CurvatureMoments | None
     curvature: float = 1.0
     method: Method = Method.NEWTON
     verdict: Verdict = Verdict.CONVERGED

@@ -197,3 +197,14 @@ def test_the_same_bits_on_any_number_of_threads_and_nan_is_found(n_classes):
     for loss in ("hinge", "multinomial"):
         with pytest.raises(ValueError, match=f"NaN.* column {X.indices[-1]}"):
             one.set_params(loss=loss).fit(X, labels)
+
+
+@pytest.mark.parametrize("loss", ["hinge", "log_loss", "modified_huber"])
+def test_a_label_that_no_row_or_every_row_has_costs_nothing(loss):
+    X, labels = text_table(3000, 2000, 3)
+    Y = np.c_[labels[:, None] == np.arange(4), np.ones(3000, bool)]
+    model = SGDClassifier(loss, alpha=1e-4, random_state=0).fit(X, Y)
+    assert model.solver_ == "sdca"
+    assert not model.coef_[3:].any()
+    assert_array_equal(model.predict(X)[:, 3:], Y[:, 3:])
+    assert np.isfinite(model.partial_fit(X[:50], Y[:50]).coef_).all()

@@ -78,15 +78,15 @@ class Group:
     def epoch(self, margin: float, table: Table) -> int:
         """Sweep until each lane has met its aim, and check all rows."""
         design, lanes, n_rows = self._table.design, self.lanes, len(self.duals)
+        if not self._unsettled.any():  # Then an intercept must move, which all rows feel.
+            self.wake_all_rows()
         X, rows = design.kernel_view()[0], np.flatnonzero(self._unsettled)
         given = X, self._row_data, self._loss, self._metric.tail_steps, margin
         sweeps = partial(kernel.group_sweeps, *given, self.coef, lanes, self.duals, rows)
         self.last_passes = sweep_until_done(sweeps, len(rows), design, self._generator, LANES) + 1
         lanes[kernel.NEGLIGIBLE] = lanes[kernel.NEXT_NEGLIGIBLE]
-        self.totals, step = (
-            padded_zeros(kernel.N_TOTALS, LANES),
-            rows_per_call(0, design.row_entries),
-        )
+        self.totals = padded_zeros(kernel.N_TOTALS, LANES)
+        step = rows_per_call(0, design.row_entries)
         state = self._row_data, self._loss, self.coef, lanes, self.duals, self._unsettled
         for start in range(0, n_rows, step):
             kernel.group_check(X, start, min(start + step, n_rows), *state, self.totals)
@@ -145,11 +145,9 @@ class GroupMember:
 
     def epoch(self) -> Task[None]:
         group, state, tolerance = self._group, self._state, self._tolerance
-        last_aim, share = (
-            tolerance.allowed_gap(self.objective) / 2,
-            SKIPPED_SHARE / len(group.duals),
-        )
-        if group.is_logistic:  # Rows that look settled together hold a rare class's intercept.
+        last_aim = tolerance.allowed_gap(self.objective) / 2
+        share = SKIPPED_SHARE / len(group.duals)
+        if group.is_logistic:  # Skip no row: together, they hold a rare class's intercept.
             self._aim, share = min(self._aim, last_aim), -share
         next_aim = max(last_aim, self._aim / CUT_PER_EPOCH)
         state[kernel.AIM :] = self._aim, share * self._aim, share * next_aim

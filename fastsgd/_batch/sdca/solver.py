@@ -177,6 +177,8 @@ class ProxSDCA:
 
     def _sweeps(self, table: Table) -> int:
         """Sweep over fewer and fewer rows, until their gap has fallen far enough."""
+        if not self._unsettled.any():  # Then the centre must move, which all rows feel.
+            self._unsettled = self._metric.row_data[:, SHARE] > 0
         design, metric, rows = table.design, self._metric, np.flatnonzero(self._unsettled)
         goal = kernel.Goal(
             self._aim, self._negligible(self._aim), self._imbalance_price, self._sweep_visits
