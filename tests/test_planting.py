@@ -9,7 +9,8 @@ from scipy.optimize import Bounds, minimize
 from scipy.special import softmax
 
 from benchmarks.oracles import Task
-from benchmarks.robustness import FAMILIES, attempt_generated, generated_problem
+from benchmarks.robustness import FAMILIES, attempt_generated, blemishes, generated_problem
+from benchmarks.robustness.blemishes import BLEMISHES
 from benchmarks.robustness.families import LOSSES
 
 SMALL = {"size": 0.01, "smallest": True}
@@ -23,13 +24,29 @@ def seeds_of(loss):
 @pytest.mark.parametrize("loss", sorted(set(LOSSES) - {"multinomial"}))
 def test_the_interior_point_solver_finds_the_planted_optimum(loss):
     for seed in seeds_of(loss):
-        planted = generated_problem(seed, **SMALL).planted
+        planted = generated_problem(seed, **SMALL, clean=True).planted
         outputs = [replace(planted.task, y=y) for y in planted.task.y.T]
         coef, intercept = zip(*map(Task.solve, outputs), strict=True)
         solved = SimpleNamespace(coef_=np.array(coef), intercept_=np.array(intercept))
         assert planted.excess(solved) == pytest.approx(0, abs=1e-8)
         optimum = sum(output.optimum for output in outputs)
         assert planted.objective(planted.coef, planted.intercept) == pytest.approx(optimum, 1e-8)
+
+
+@pytest.mark.parametrize("blemish", BLEMISHES)
+def test_a_blemish_keeps_the_optimum(blemish, monkeypatch):
+    monkeypatch.setattr(blemishes, "_sentinel", lambda _: -1e7)  # The oracle can handle that.
+    n_checked = 0
+    for seed in [*seeds_of("hinge"), *seeds_of("log_loss"), *seeds_of("quantile")]:
+        clean = generated_problem(seed, **SMALL, clean=True).planted
+        if planted := BLEMISHES[blemish](clean, np.random.default_rng(seed)):
+            task, factors = planted.task, 1.0 if planted.factors is None else planted.factors
+            task = replace(task, l1=task.l1 * factors, l2=task.l2 * factors)
+            optimum = sum(replace(task, y=y).optimum for y in task.y.T)
+            found = planted.objective(planted.coef, planted.intercept)
+            assert found == pytest.approx(optimum, 1e-5)
+            n_checked += 1
+    assert n_checked >= 5
 
 
 def descend_softmax(task, coef, intercept):
@@ -56,7 +73,7 @@ def descend_softmax(task, coef, intercept):
 
 @pytest.mark.parametrize("seed", seeds_of("multinomial"))
 def test_nothing_descends_from_a_planted_multinomial_optimum(seed):
-    planted = generated_problem(seed, **SMALL).planted
+    planted = generated_problem(seed, **SMALL, clean=True).planted
     coef, intercept = planted.coef, planted.intercept
     optimum = planted.objective(coef, intercept)
     assert descend_softmax(planted.task, coef, intercept) == pytest.approx(optimum, 1e-9)

@@ -153,10 +153,13 @@ def family_of(seed: int) -> str:
     return list(FAMILIES)[seed % len(FAMILIES)]
 
 
-def generated_problem(seed: int, size: float = 1.0, smallest: bool = False) -> Problem:
+def generated_problem(
+    seed: int, size: float = 1.0, smallest: bool = False, clean: bool = False
+) -> Problem:
     """Return a problem of the seed's family.
 
     `size` is a factor on the rows and the columns. `smallest` takes the low end of their ranges.
+    `clean` leaves out sentinels and unpenalised columns.
     """
     family = family_of(seed)
     cycle, turn = divmod(seed // len(FAMILIES), len(LOSSES))
@@ -170,7 +173,8 @@ def generated_problem(seed: int, size: float = 1.0, smallest: bool = False) -> P
             planted = plant(task, units, draw.generator)
             streamed = family != "short rows" and draw.chance(0.15)
             chunk_rows = len(task.y) // draw.pick(2, 3, 7) + 1 if streamed else None
-            return _blemished(Problem(family, table.kind, planted, chunk_rows), draw)
+            problem = Problem(family, table.kind, planted, chunk_rows)
+            return problem if clean else _blemished(problem, draw)
     raise NotPlantedError(f"No optimum could be planted in {_DRAWS} tables of seed {seed}.")
 
 
@@ -189,7 +193,11 @@ def _task(draw: Draw, table: Table, family: str, loss: str) -> tuple[Task, Units
     X = sp.csr_array(table.X[:, order]) if sp.issparse(table.X) else table.X
     fit_intercept = draw.chance(0.9)
     raw = generator.permutation(np.flatnonzero(order < table.n_raw))
-    units, paired = _units(draw, d, raw, with_offsets=fit_intercept and draw.chance(0.6))
+    with_offsets, is_lasso_on_words = (
+        fit_intercept and draw.chance(0.6),
+        family == "l1" and sp.issparse(X),
+    )
+    units, paired = _units(draw, d, raw, with_offsets, 6.5 if is_lasso_on_words else 5)
 
     several = loss == "multinomial" or draw.chance(0.2)
     n_outputs = draw.pick(3, 4, 5) if several and n > 300 else 3 if loss == "multinomial" else 1
@@ -210,17 +218,19 @@ def _task(draw: Draw, table: Table, family: str, loss: str) -> tuple[Task, Units
     return Task(X, y, loss, *penalty, weights, fit_intercept, 0.1, quantile, power), units
 
 
-def _units(draw: Draw, d: int, raw: Array, with_offsets: bool) -> tuple[Units, Array]:
+def _units(
+    draw: Draw, d: int, raw: Array, with_offsets: bool, digits: float
+) -> tuple[Units, Array]:
     """Return units for the raw columns, and the ends among pairs like start and end times.
 
-    An end is its start plus a duration that is 100 to 3,000,000 times smaller.
+    An end is its start plus a duration that is 100 to 10^digits times smaller.
     """
     generator, sizes, offsets = draw.generator, np.ones(d), np.zeros(d)
     sizes[raw] = 10 ** generator.uniform(-2, draw.pick(1, 4), len(raw))
     n_pairs = min(draw.pick(0, 1, 1, 3, 30), len(raw) // 2)
     starts, ends = raw[:n_pairs], raw[n_pairs : 2 * n_pairs]
     sizes[ends] = 10 ** generator.uniform(1, 3, n_pairs)
-    sizes[starts] = sizes[ends] * 10 ** generator.uniform(2, 6.5, n_pairs)
+    sizes[starts] = sizes[ends] * 10 ** generator.uniform(2, digits, n_pairs)
     if with_offsets:
         offsets[raw] = sizes[raw] * 10 ** generator.uniform(-1, 2, len(raw))
         offsets[ends] = offsets[starts]
