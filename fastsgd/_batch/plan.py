@@ -91,7 +91,9 @@ def _sdca_passes(costs: Costs, sizes: Array, natural_width: float) -> tuple[floa
     if costs.suits_groups:  # A group has no head but the intercept.
         slowdowns[0 if n_unpenalised else 1 :] /= costs.group_share
     # Whitening is chosen for the worst case, since the implicit ridge fails on repeated rows.
-    best = int(np.argmin(_passes_at(lengths / unit) * slowdowns))
+    worst_cases = _passes_at(lengths / unit) * slowdowns
+    worst_cases[1:] *= tuning.WHITENING_GAIN
+    best = int(np.argmin(worst_cases))
     condition = lengths[best] / (unit + _implicit_ridge(costs, sizes))
     return float(_passes_at(condition) * slowdowns[best]), np.sort(largest[:best])
 

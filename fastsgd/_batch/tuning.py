@@ -51,6 +51,7 @@ SDCA_TRIAL_SHARE = 1 / 4  # of the cost of Newton's method, where SDCA may be lu
 SDCA_LASSO_PASSES = 300  # under L1, where it solves a series of proximal problems
 # Newton's steps are exact and need no seed, so SDCA must save so much on each of a few problems.
 LEAST_SAVING, FEW_PROBLEMS = 2e7, 8
+WHITENING_GAIN = 2  # that it must promise, since a larger head takes more proximal steps
 MOST_DOMINANT_COLUMNS = 32  # that SDCA whitens; each is as costly as one more non-zero in every row
 LARGE_SIZE = 1e6  # Under L1, a column with so many times a common mean square is treated apart.
 
