@@ -46,9 +46,10 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
 
 
 @helper
-def _filled(like: Array, address: int, index: int, fill: float) -> float:
+def _filled(like: Array, address: int, index: int, fill: float, has_gaps: bool) -> float:
+    """A caller that passes a constant False is compiled without the test."""
     value = _value(like, address, index)
-    return value if value == value else fill
+    return fill if has_gaps & (value != value) else value
 
 
 @helper
@@ -98,21 +99,23 @@ def gather_rows(
                 row, copy = row_at(rows, i), out[i & _NOT_NEGATIVE]
                 for k in range(QUAD):
                     _prefetch(next_at[k] + row * next_by[k])
-                    copy[to[k]] = _filled(like, at[k] + row * by[k], 0, fills[k])
+                    copy[to[k]] = _filled(like, at[k] + row * by[k], 0, fills[k], True)
         first = last
     return True
 
 
-# The rest is for the rows from ``start`` on, of columns without gaps between their values.
+# The rest is for the rows from ``start`` on, of columns whose values lie side by side.
 
 
 @helper
-def _centred(like: Array, at: Quad, fills: Factors, centres: Factors, row: int) -> Factors:
+def _centred(
+    like: Array, at: Quad, fills: Factors, centres: Factors, row: int, has_gaps: bool
+) -> Factors:
     return (
-        _filled(like, at[0], row, fills[0]) - centres[0],
-        _filled(like, at[1], row, fills[1]) - centres[1],
-        _filled(like, at[2], row, fills[2]) - centres[2],
-        _filled(like, at[3], row, fills[3]) - centres[3],
+        _filled(like, at[0], row, fills[0], has_gaps) - centres[0],
+        _filled(like, at[1], row, fills[1], has_gaps) - centres[1],
+        _filled(like, at[2], row, fills[2], has_gaps) - centres[2],
+        _filled(like, at[3], row, fills[3], has_gaps) - centres[3],
     )
 
 
@@ -131,6 +134,7 @@ def add_column_products(
     start: int,
     vector: Array,
     out: Output,
+    has_gaps: bool,
 ) -> None:
     """out[i] += (x[start + i] - centre) . vector"""
     stop = start + len(out)
@@ -143,7 +147,7 @@ def add_column_products(
             v1, v2, v3 = v1 * (left > 1), v2 * (left > 2), v3 * (left > 3)  # The last repeats.
             fills = _four(like, j)
             for i in range(len(sums)):
-                x0, x1, x2, x3 = _centred(like, at, fills, centres, first + i)
+                x0, x1, x2, x3 = _centred(like, at, fills, centres, first + i, has_gaps)
                 sums[i] += v0 * x0 + v1 * x1 + v2 * x2 + v3 * x3
 
 
@@ -159,6 +163,7 @@ def add_column_sums(
     factors: Array,
     n_linear: int,
     sums: Output,
+    has_gaps: bool,
 ) -> None:
     """sums[v] += factors[v] @ (x[start:stop] - centre); from ``n_linear`` on, of its square."""
     for c in range(_chunk_of(edges, start), _chunk_of(edges, stop - 1) + 1):
@@ -175,7 +180,7 @@ def add_column_sums(
                     some = factors[v, first - start : min(first + _CACHED_ROWS, last) - start]
                     s0 = s1 = s2 = s3 = 0.0
                     for i in range(len(some)):
-                        x0, x1, x2, x3 = _centred(like, at, fills, centres, first + i)
+                        x0, x1, x2, x3 = _centred(like, at, fills, centres, first + i, has_gaps)
                         if v >= n_linear:
                             x0, x1, x2, x3 = x0 * x0, x1 * x1, x2 * x2, x3 * x3
                         f = some[i]

@@ -105,7 +105,10 @@ class ColumnMatrix:
         return out
 
     def as_one_type(self) -> tuple[Array, ...] | None:
-        """Return the columns as the kernels take them, if they are contiguous and of one type."""
+        """Return the columns as the kernels take them, if they are contiguous and of one type.
+
+        Such training rows have no gaps to fill, since the indicators of gaps are of another type.
+        """
         if not (self.is_contiguous and len(self._groups) == 1):
             return None
         like, places, origins, _, edges = self._groups[0]
@@ -116,7 +119,9 @@ class ColumnMatrix:
         products = np.zeros((len(vectors), rows.stop - rows.start))
         for like, places, origins, _, edges in self._groups:
             for vector, out in zip(vectors, products, strict=True):
-                add_column_products(like, places, origins, edges, centre, rows.start, vector, out)
+                add_column_products(
+                    like, places, origins, edges, centre, rows.start, vector, out, True
+                )
         return products
 
     def add_sums(
@@ -124,18 +129,17 @@ class ColumnMatrix:
     ) -> None:
         """Add ``factors @ (X[rows] - centre)``; from ``n_linear`` on, with that squared."""
         for like, places, origins, _, edges in self._groups:
-            add_column_sums(
-                like, places, origins, edges, centre, rows.start, rows.stop, factors, n_linear, sums
-            )
+            where = like, places, origins, edges, centre, rows.start, rows.stop
+            add_column_sums(*where, factors, n_linear, sums, True)
 
     def totals(self, weights: Array) -> Array:
         """Return ``weights @ X``. Empty weights are all one."""
-        weights = weights if len(weights) else np.ones(len(self))
+        weights = weights if len(weights) else np.broadcast_to(1.0, len(self))
         if not self.is_contiguous:
             return np.sum([weights[rows] @ tile for rows, tile in self.tiles()], axis=0)
         sums, origin = np.zeros((1, self.shape[1])), np.zeros(self.shape[1])
         for rows in self.spans():
-            self.add_sums(rows, origin, weights[None, rows], 1, sums)
+            self.add_sums(rows, origin, weights[None, rows].copy(), 1, sums)
         return sums[0]
 
     def spans(self) -> Iterator[slice]:

@@ -137,7 +137,7 @@ def column_gradient_pass(
         slopes, curvatures, margins = factors[0, :count], factors[1, :count], factors[2, :count]
         for i in range(count):
             margins[i] = model[d]
-        _products(like, places, origins, edges, centre, first, model, margins)
+        _products(like, places, origins, edges, centre, first, model, margins, False)
         targets, shares, shifts = y[first:last], weights[first:last], margins[:0]
         terms = _terms(
             targets, shares, weight_scale, margins, shifts, loss, smoothing, slopes, curvatures
@@ -149,5 +149,5 @@ def column_gradient_pass(
             margins[i] = curvatures[i]  # The factors of x^2.
         for v in range(len(sums)):
             sums[v, d] += curvature if v else slope
-        _sums(like, places, origins, edges, centre, first, last, factors, 2, sums)
+        _sums(like, places, origins, edges, centre, first, last, factors, 2, sums, False)
     return total, total, squares, 0.0
