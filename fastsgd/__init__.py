@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fastsgd.range_test import lr_range_test
     from fastsgd.regressor import SGDRegressor
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "DivergenceError",
     "SGDClassifier",

@@ -66,6 +66,17 @@ def examples():
     model = SGDClassifier("log_loss", random_state=0)
     model.partial_fit(frame[:50], y[:50] > 50, classes=[False, True])
     yield "frame_mid_stream", model, frame[50:], y[50:] > 50
+    days = (np.datetime64("2024-01-01") + 3 * np.arange(60)).astype(str)
+    frame = frame.assign(day=days, area=frame["area"].mask(np.arange(60) % 7 == 0))
+    pairs = [("shop", "floor"), ("year", "shop"), ("area", "year")]
+    model = SGDRegressor("huber", interactions=pairs, random_state=0).fit(frame[:50], y[:50])
+    yield "gaps_dates_interactions", model, frame[50:], y[50:]
+    frame["street"] = pd.Categorical(np.arange(60) % 50)
+    frame["door"] = pd.Categorical(np.arange(60) % 49)
+    model = SGDRegressor(interactions="pairs", random_state=0).partial_fit(frame[:50], y[:50])
+    yield "numbers_beside_levels", model, frame[50:], y[50:]
+    marks = np.column_stack([y > 50, y > 55, y < 45]).astype(int)
+    yield "multilabel", SGDClassifier(random_state=0).fit(X[:50], marks[:50]), X[50:], marks[50:]
 
 
 def searches():
