@@ -10,6 +10,7 @@ from sklearn.linear_model import QuantileRegressor
 from support import fit, plain_table, raw_table, text_table
 
 from benchmarks.oracles import Task
+from benchmarks.robustness import attempt_generated
 from fastsgd import SGDClassifier, SGDRegressor
 from fastsgd._batch.newton.active_factors import GramMetric, RootMetric
 from fastsgd._batch.newton.active_set import MetricProx
@@ -70,6 +71,12 @@ def test_wide_table_with_about_as_many_weights_as_rows(loss, l1_ratio):
     slopes = errors.T @ X / 90 / 1e-3 + (1 - l1_ratio) * model.coef_
     expected = np.where(model.coef_, -np.sign(model.coef_), np.clip(slopes / l1_ratio, -1, 1))
     assert_allclose(slopes / l1_ratio, expected, atol=1e-4)
+
+
+def test_small_wide_table_of_nearly_equal_raw_columns():
+    outcome = attempt_generated(234, 0.3)
+    assert "52x71, absolute_error" in outcome.description
+    assert outcome.is_fine
 
 
 @pytest.mark.parametrize("alpha", [1e-4, 0.1])

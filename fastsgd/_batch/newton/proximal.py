@@ -51,7 +51,9 @@ class ProximalSteps:
     ) -> Task[Step]:
         costs = self._costs
         snapshot = point.snapshot
-        if costs.cholesky(point.model.size) <= costs.first_budget:
+        # With fewer rows than weights the Hessian is singular, and its factor loses the null space.
+        is_singular = costs.in_memory and costs.n_rows < costs.width and not self._can_descend
+        if costs.cholesky(point.model.size) <= costs.first_budget and not is_singular:
             self._boost, factor = 1.0, (yield from self._builder.at(point))
             assert isinstance(factor, Cholesky)
             return self._on_factor(point, factor, last_length)
@@ -153,9 +155,9 @@ class ProximalSteps:
         move = np.zeros_like(point.model)
         move.ravel()[coordinates] = target * scale - start
         self._last_target = point.model + move
-        decrement = max(penalty.linear_gain(point.model, point.gradient, move), 0.0)
-        bound = decrement if prox.is_solved else math.inf
-        return Step(move, decrement, bound, Method.PROXIMAL_NEWTON)
+        gain = penalty.linear_gain(point.model, point.gradient, move)
+        bound = abs(gain) if prox.is_solved else math.inf  # A loss shows how large the errors are.
+        return Step(move, max(gain, 0.0), bound, Method.PROXIMAL_NEWTON)
 
     def _on_factor(self, point: Iterate, factor: Cholesky, last_length: float) -> Step:
         metric, scale = RootMetric(factor.root.matrix().T), factor.root.scale
