@@ -73,6 +73,17 @@ def test_wide_table_with_about_as_many_weights_as_rows(loss, l1_ratio):
     assert_allclose(slopes / l1_ratio, expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("spread", [1e8, 1e9])
+def test_hinge_on_a_pair_that_differs_in_its_ninth_digit(spread):
+    start, gap = np.random.default_rng(0).random((2, 150))
+    labels = np.where(gap > 0.5, 1.0, -1.0)
+    # The pair pays twice for the gap's weight, and next to nothing for the start's.
+    optimum = Task(np.column_stack([1e6 * start, gap]), labels, "hinge", 2e-4, 0.0).optimum
+    pair = Task(np.column_stack([spread * start, spread * start + gap]), labels, "hinge", 1e-4, 0.0)
+    model = fit(pair)
+    assert pair.objective(model.coef_, model.intercept_) == pytest.approx(optimum, rel=5e-4)
+
+
 def test_small_wide_table_of_nearly_equal_raw_columns():
     outcome = attempt_generated(234, 0.3)
     assert "52x71, absolute_error" in outcome.description
@@ -82,7 +93,7 @@ def test_small_wide_table_of_nearly_equal_raw_columns():
 @pytest.mark.parametrize("alpha", [1e-4, 0.1])
 def test_wide_raw_table_with_a_kink(alpha):
     X, y = raw_table(90, 600)
-    task = Task(X, y, "quantile", l1=alpha)
+    task = Task(X, y, "quantile", l1=alpha, l2=0.0)
     simplex = QuantileRegressor(quantile=task.quantile, alpha=alpha).fit(X, y)
     ours, theirs = (task.objective(m.coef_, m.intercept_) for m in (fit(task), simplex))
     assert ours == pytest.approx(theirs, rel=1e-4)

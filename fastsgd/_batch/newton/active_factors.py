@@ -22,8 +22,8 @@ _LEAST_RIDGE = 1e-6  # Woodbury's identity loses up to twice these digits.
 class RootMetric:
     """``vectors @ vectors.T``. This form holds twice the digits of that product."""
 
-    def __init__(self, vectors: Array) -> None:
-        self.vectors = np.ascontiguousarray(vectors)
+    def __init__(self, vectors: Array, null_curvature: float = NULL_CURVATURE) -> None:
+        self.vectors, self.null_curvature = np.ascontiguousarray(vectors), null_curvature
 
     @property
     def root(self) -> Self:
@@ -99,7 +99,7 @@ class UpdatedCholesky:
         remainders = self.null_directions(new)[1]
         corner, order = qr(remainders, mode="r", pivoting=True, check_finite=False)
         pivots = corner.diagonal()[: max(len(remainders) - len(self.active), 0)]
-        rank = np.count_nonzero(pivots**2 > NULL_CURVATURE)
+        rank = np.count_nonzero(pivots**2 > self._metric.root.null_curvature)
         if rank:
             active, self.active = np.append(self.active, new[order[:rank]]), new[:0]
             upper = np.asarray(np.linalg.qr(self._roots(active).T, mode="r"))

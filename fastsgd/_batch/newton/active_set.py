@@ -12,7 +12,6 @@ from fastsgd._batch.newton.active_factors import (
     UpdatedWoodbury,
     empty_factor,
 )
-from fastsgd._batch.newton.preconditioners.base import NULL_CURVATURE
 from fastsgd._jit.compilation import Array
 
 _FIRST_ADMISSION = 8
@@ -174,7 +173,7 @@ class MetricProx:
         directions *= self._signs[candidates]
         curvatures = np.sum(remainders**2, axis=0)
         is_null, savings = (
-            curvatures <= NULL_CURVATURE,
+            curvatures <= self._metric.root.null_curvature,
             -(self._thresholds * self._signs) @ directions,
         )
         tie = _TIE * self._thresholds[active].max(initial=0.0)

@@ -13,7 +13,11 @@ from fastsgd._batch.costs import Costs
 from fastsgd._batch.newton.active_factors import RootMetric
 from fastsgd._batch.newton.active_set import MetricProx
 from fastsgd._batch.newton.coordinate_descent import CoordinateDescent, suits_descent
-from fastsgd._batch.newton.preconditioners.base import inverse_or_zero, least_curvature
+from fastsgd._batch.newton.preconditioners.base import (
+    NULL_CURVATURE,
+    inverse_or_zero,
+    least_curvature,
+)
 from fastsgd._batch.newton.preconditioners.building import Builder
 from fastsgd._batch.newton.preconditioners.cholesky import Cholesky
 from fastsgd._batch.newton.steps import Step
@@ -28,6 +32,8 @@ _SHORT_STEP = 0.5  # A sample that leads to shorter steps is too small.
 # Up to so many rows for each coordinate, a copy of the columns beats their Gram matrix.
 _SHORT_DENSE, _SHORT_SPARSE = 8, 2
 _NEAR_OPTIMUM = 1e-3  # A decrement above this share of the objective leaves most weights undecided.
+_LOST = 1e-9  # A step that loses this share of the objective has failed.
+_LEAST_CURVATURE = 1e-28  # The columns themselves tell so little from rounding.
 _CONTINUATION = 0.5  # On a wide table, each step takes the L1 strength at least this much lower.
 
 
@@ -42,17 +48,28 @@ class ProximalSteps:
         is_easy = costs.sparse and not costs.problem.loss.is_piecewise
         self._can_descend = is_easy and costs.in_memory
         self._n_undecided, self._last_decrement, self._descent_spent = 0, math.inf, 0.0
-        self._last_curvature = math.inf
+        self._last_curvature, self._null_curvature, self._has_lost = math.inf, NULL_CURVATURE, False
         self._last_target: Array | None = None
         self._boost = math.inf if costs.width > costs.n_rows else 1.0
 
     def find(
         self, point: Iterate, small_enough: Callable[[float], float], last_length: float
     ) -> Task[Step]:
+        step = yield from self._find(point, small_enough, last_length)
+        if self._has_lost and self._null_curvature > _LEAST_CURVATURE and self._costs.in_memory:
+            # The weights rest on a direction whose curvature passed for rounding.
+            self._null_curvature, self._last_target = _LEAST_CURVATURE, None
+            return (yield from self._find(point, small_enough, last_length))
+        return step
+
+    def _find(
+        self, point: Iterate, small_enough: Callable[[float], float], last_length: float
+    ) -> Task[Step]:
         costs = self._costs
         snapshot = point.snapshot
         # With fewer rows than weights the Hessian is singular, and its factor loses the null space.
         is_singular = costs.in_memory and costs.n_rows < costs.width and not self._can_descend
+        is_singular |= self._null_curvature == _LEAST_CURVATURE
         if costs.cholesky(point.model.size) <= costs.first_budget and not is_singular:
             self._boost, factor = 1.0, (yield from self._builder.at(point))
             assert isinstance(factor, Cholesky)
@@ -72,6 +89,7 @@ class ProximalSteps:
         coordinates = smallest(slack, size)
         length = costs.n_rows * costs.n_coupled
         is_short = length <= (_SHORT_SPARSE if costs.sparse else _SHORT_DENSE) * len(coordinates)
+        is_short |= self._null_curvature == _LEAST_CURVATURE
         if costs.in_memory and is_short and length * len(coordinates) <= tuning.MOST_FACTORED**2:
             step = self._on_columns(point, snapshot, coordinates)
         else:
@@ -156,6 +174,7 @@ class ProximalSteps:
         move.ravel()[coordinates] = target * scale - start
         self._last_target = point.model + move
         gain = penalty.linear_gain(point.model, point.gradient, move)
+        self._has_lost = gain < -_LOST * abs(point.objective) and self._boost == 1
         bound = abs(gain) if prox.is_solved else math.inf  # A loss shows how large the errors are.
         return Step(move, max(gain, 0.0), bound, Method.PROXIMAL_NEWTON)
 
@@ -185,7 +204,9 @@ class ProximalSteps:
             roots = (roots * (np.eye(n_outputs)[..., None] - shares[:, None]))[outputs]
         distinct, places = np.unique(columns, return_inverse=True)
         vectors = table.design.take(rows, distinct).T[places] * scale[:, None]
-        metric = RootMetric((vectors[:, None] * roots).reshape(len(scale), -1))
+        metric = RootMetric(
+            (vectors[:, None] * roots).reshape(len(scale), -1), self._null_curvature
+        )
         return self._by_active_set(point, coordinates, scale, metric, l2 * scale**2)
 
     def _with_outsiders(self, point: Iterate, step: Step, slack: Array, coordinates: Array) -> Step:
