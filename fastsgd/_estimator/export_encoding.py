@@ -132,7 +132,7 @@ def _spellings(term: Levels, name: str) -> dict[str, int]:
     numbers = [key for key in keys if type(key) in (int, bool, float)]
     numbers += [int(key) for key in keys if type(key) is float and key.is_integer()]
     places: dict[str, int] = {}
-    for value in (*values, *numbers, *map(float, numbers)):
+    for value in (*values, *numbers, False, True, 0, 1, *map(float, numbers)):
         try:
             place = term.place_of(value, name)
         except ValueError:  # The model refuses this value, so there is nothing to agree with.

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice, repeat
+from itertools import filterfalse, islice, repeat
 from typing import Any, Self
 
 import numpy as np
 
 from fastsgd._design.column_matrix import Indicators
 from fastsgd._input.columns import CATEGORY, TEXT, Column
+from fastsgd._input.measurements import refuse_measurements
 from fastsgd._input.summary import ColumnSummary
 from fastsgd._input.terms import Run, warn_of_batch
-from fastsgd._input.text import are_alike, as_level, is_gap, loose_key, refuse_measurements
+from fastsgd._input.text import are_alike, as_level, is_gap, loose_key
 from fastsgd._jit.compilation import Array
 
 LARGEST_EXACT = 1 << 53  # Beyond it, whole numbers share a float.
@@ -98,7 +99,8 @@ class Levels:
                 unknown[value] = str(value)  # Release 0.2 knew an enum's member by this text.
         new = [level for level in dict.fromkeys(unknown.values()) if level not in places]
         new.sort(key=(lambda level: level is None) if seen.order else _sort_key)
-        twins = _twins(new, vocabulary, seen)
+        twins = _known_twins(new, vocabulary, seen)
+        twins |= _text_twins([level for level in new if level not in twins], seen.name)
         for level in new:
             if level not in twins:
                 places[level] = last = next(free)
@@ -161,29 +163,32 @@ def _sort_key(level: Any) -> tuple[int, Any]:
     return (2, 0) if level is None else (type(level) is str, level)
 
 
-def _twins(new: list[Any], vocabulary: Vocabulary, seen: ColumnSummary) -> dict[Any, Any]:
-    """Return the level that each of some new ones is a spelling of.
+def _known_twins(new: list[Any], vocabulary: Vocabulary, seen: ColumnSummary) -> dict[Any, Any]:
+    """Return the known level that each of some new ones is a spelling of.
 
     Text that differs in case is another level if the same rows hold both, or if several would do.
     """
-    twins: dict[Any, Any] = {}
-    if not (places := vocabulary.places) and len(set(map(type, new)) - {type(None)}) == 1:
-        return twins
-    candidates = [level for level in new if not is_gap(level)]
-    for level in candidates if places else ():
-        found = {places[key]: key for key in vocabulary.alike(level)}
+    twins = {}
+    for level in filterfalse(is_gap, new) if vocabulary.places else ():
+        found = {vocabulary.places[key]: key for key in vocabulary.alike(level)}
         is_rival = (type(key) is type(level) and key in seen.values for key in found.values())
         if len(found) == 1 and not any(is_rival):
             twins[level] = found.popitem()[1]
         elif len(found) > 1 and type(level) is not str:
             raise _ambiguous(seen.name, level, found.values())
-    numbers = [level for level in candidates if type(level) is not str and level not in twins]
-    if numbers and len(numbers) < len(candidates):
-        texts = Vocabulary({level: 0 for level in candidates if type(level) is str})
-        for number in numbers:
-            if len(found_texts := texts.alike(number)) > 1:
-                raise _ambiguous(seen.name, number, found_texts)
-            twins.update(zip([number], found_texts, strict=False))
+    return twins
+
+
+def _text_twins(new: list[Any], name: Any) -> dict[Any, str]:
+    """Return the text that spells a number, where the new levels hold both."""
+    twins = {}
+    texts = Vocabulary({level: 0 for level in new if type(level) is str})
+    numbers = [level for level in new if level is not None and type(level) is not str]
+    for number in numbers:
+        if len(found := texts.alike(number)) > 1:
+            raise _ambiguous(name, number, found)
+        if found:
+            twins[number] = found[0]
     return twins
 
 
