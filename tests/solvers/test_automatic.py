@@ -219,3 +219,14 @@ def test_a_sentinel_in_the_end_of_a_start_and_an_end_time(loss, penalty, sentine
     clean = model.fit(X, y).history_["objective"][-1]
     X[row, 1] = sentinel
     assert model.fit(X, y).history_["objective"][-1] == pytest.approx(clean, rel=2e-4)
+
+
+@pytest.mark.parametrize("size", [1e10, 1e11])
+def test_columns_that_differ_in_their_tenth_digit(size):
+    start, duration = np.random.default_rng(0).random((2, 150))
+    model, y = SGDClassifier(alpha=1e-4), duration > 0.5
+    optimum = model.fit(np.c_[1e6 * start, 1e6 * start + duration], y).history_["objective"][-1]
+    model.fit(np.c_[size * start, size * start + duration], y)
+    assert model.history_["objective"][-1] == pytest.approx(
+        optimum, rel=1e-3
+    )  # The data is rounded.

@@ -7,9 +7,9 @@ import numpy as np
 
 from fastsgd._batch import tuning
 from fastsgd._batch.costs import Costs
-from fastsgd._batch.newton.preconditioners.base import NULL_CURVATURE, Preconditioner
+from fastsgd._batch.newton.preconditioners.base import Preconditioner
 from fastsgd._batch.newton.preconditioners.cholesky import BlockDiagonal, Cholesky, PartialCholesky
-from fastsgd._batch.newton.preconditioners.roots import Root, root_of
+from fastsgd._batch.newton.preconditioners.roots import Root, gram_error, root_of
 from fastsgd._batch.newton.preconditioners.sampling import (
     Sampling,
     coupled_block,
@@ -203,11 +203,13 @@ class Builder:
     ) -> Task[Root]:
         outputs, columns = np.divmod(coordinates, snapshot.model.shape[1])
 
+        error = gram_error(self._objective.dataset.n_rows)
+
         def remeasure(weak: Array) -> Task[Array]:
             basis = np.zeros((len(weak), snapshot.model.size))
             basis[:, coordinates] = weak
             basis = basis.reshape(-1, *snapshot.model.shape)
-            negligible = np.sqrt(NULL_CURVATURE / moments.total.sum()) / len(weak) / 10
+            negligible = np.sqrt(error / moments.total.sum()) / len(weak) / 10
             measure = partial(hessian_in_basis, snapshot, basis, negligible=negligible)
             hessian = yield from self._objective.total(measure)
             return hessian if gauge is None else hessian + weak @ gauge @ weak.T
@@ -220,6 +222,6 @@ class Builder:
         diagonal = moments.second[outputs, columns]
         return (
             yield from root_of(
-                gram, self._objective.penalty.l2[columns], diagonal, offsets, remeasure
+                gram, self._objective.penalty.l2[columns], diagonal, offsets, remeasure, error
             )
         )

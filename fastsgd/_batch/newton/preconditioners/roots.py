@@ -18,6 +18,14 @@ _CENTRING_ERROR = 1e-26
 Remeasure: TypeAlias = Callable[[Array], Task[Array]]  # from a basis to the Hessian in it
 
 
+def gram_error(n_rows: int) -> float:
+    """Return the curvature that rounding in a Gram matrix can lend to a direction that has none.
+
+    That is the square of a sum's error, with a margin of ten. Few rows so resolve finer directions.
+    """
+    return min((10 * max(n_rows, 100) * float(np.finfo(float).eps)) ** 2, NULL_CURVATURE)
+
+
 class CholeskyRoot:
     nearly_singular = False
 
@@ -59,12 +67,13 @@ class PivotedRoot:
         self.weak = np.linalg.qr(weak)[0]  # orthonormal columns, which the factor maps to zero
         self._roots = self._inverse_roots = np.empty(0)  # one for each, from ``complete``
 
-    def complete(self, weak_hessian: Array, centring_errors: Array) -> None:
-        """Take in the curvature among the weak directions."""
+    def complete(self, weak_hessian: Array, centring_errors: Array, error: float) -> None:
+        """Take in the curvature among the weak directions. ``error`` is a `gram_error`."""
         # NumPy's divide-and-conquer routine can fail to converge on clustered eigenvalues.
         values, rotation = eigh(weak_hessian, check_finite=False)
         self.weak = self.weak @ rotation
-        floors = NULL_CURVATURE + centring_errors @ self.weak**2
+        least_pivot = np.min(self._strong.diagonal() ** 2, initial=1.0)
+        floors = min(error / least_pivot, NULL_CURVATURE) + centring_errors @ self.weak**2
         self._roots = np.sqrt(np.maximum(values, floors))
         self._inverse_roots = (values > floors) / self._roots
 
@@ -96,7 +105,12 @@ Root: TypeAlias = CholeskyRoot | PivotedRoot
 
 
 def root_of(
-    gram: Array, ridge: Array, diagonal: Array, offsets: Array, remeasure: Remeasure
+    gram: Array,
+    ridge: Array,
+    diagonal: Array,
+    offsets: Array,
+    remeasure: Remeasure,
+    error: float = NULL_CURVATURE,
 ) -> Task[Root]:
     """Factor gram + diag(ridge), using up ``gram``.
 
@@ -120,5 +134,5 @@ def root_of(
     root = PivotedRoot(np.triu(factor[:rank]), pivots - 1, scale)
     if rank < len(scale):
         hessian = (root.weak.T * ridge) @ root.weak + (yield from remeasure(root.weak.T * scale))
-        root.complete(hessian, _CENTRING_ERROR * (offsets * scale) ** 2)
+        root.complete(hessian, _CENTRING_ERROR * (offsets * scale) ** 2, error)
     return root
