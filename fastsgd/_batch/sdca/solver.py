@@ -63,7 +63,7 @@ class ProxSDCA:
         self._table, self._generator = dataset.table, dataset.table.generator(seed, datafit.output)
         self.duals = np.zeros((dataset.n_rows, 4))
         self.duals[:, kernel.TARGET] = self._table.targets(datafit.output, slice(None))
-        self._level, self._metric = 0, metrics(0)
+        self._level, self._least_level, self._metric = 0, 0, metrics(0)
         self._last_gap = self._least_gap = math.inf
         self._sweep_visits = kernel.SWEEP_VISITS
         self._unsettled = self._metric.row_data[:, SHARE] > 0
@@ -154,6 +154,8 @@ class ProxSDCA:
                 self.verdict = Verdict.CONVERGED
                 return
             proximal_gap, least_aim = proved - row_gap, min(allowed, self._aim) / 2
+            if self._lasso is not None:  # The proof needs a weaker term, however the rows object.
+                self._least_level = min(self._level + 1, _WEAKEST_LEVEL)
         self._aim = max(least_aim, min(row_gap, self._least_gap) / CUT_PER_EPOCH)
         self._balance(proximal_gap, row_gap, allowed)
 
@@ -213,7 +215,7 @@ class ProxSDCA:
             self._least_gap = self._last_gap
         elif is_slow and self._level < _WEAKEST_LEVEL and proximal_gap > IMBALANCE * counted:
             self._change_level(self._level + 1)
-        elif is_slow and self._level > 0 and counted > IMBALANCE * proximal_gap:
+        elif is_slow and self._level > self._least_level and counted > IMBALANCE * proximal_gap:
             self._change_level(self._level - 1)
         elif self._lasso is not None and proximal_gap > row_gap:
             # All rows feel this, so it waits until the last proximal problem is nearly solved.
