@@ -43,12 +43,19 @@ def prepare(X: Any) -> Prepared:
     """
     if isinstance(X, Prepared):
         return X
+    refuse_masked("X", X)
     X = as_matrix(X)
     refuse_non_finite(X)
     rows = as_rows(X)
     if isinstance(rows, tuple):  # The indices are trusted from now on, so nobody may share them.
         rows = rows[0], rows[1].copy(), rows[2].copy()
     return Prepared(rows, (int(X.shape[0]), int(X.shape[1])))
+
+
+def refuse_masked(name: str, values: Any) -> None:
+    """Converting a masked array would uncover whatever lies under its mask."""
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise ValueError(f"{name} has masked (missing) values. Drop those rows or fill them.")
 
 
 @register_jitable

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse as sp
 from numba.extending import overload
 
 from fastsgd._jit.compilation import Array
@@ -281,6 +282,7 @@ def _as_rows(X: Any) -> tuple[Rows, tuple[int, int]]:
     if isinstance(X, arguments.Prepared):
         return X
     if type(X) is not np.ndarray or X.ndim != 2:
+        arguments.refuse_masked("X", X)
         X = as_matrix(X, sort=False)
     return as_rows(X), X.shape
 
@@ -314,7 +316,11 @@ def _is_ready(array: Array) -> bool:
 
 
 def _as_numbers(name: str, values: Any) -> Array:
-    values = np.asarray(values)
+    if type(values) is not np.ndarray:
+        if sp.issparse(values):
+            raise ValueError(f"{name} must be a dense array. Convert it with toarray().")
+        arguments.refuse_masked(name, values)
+        values = np.asarray(values)
     dtype = values.dtype
     if dtype.kind not in "biufO":
         raise ValueError(f"{name} must hold real numbers; got dtype {dtype}.")

@@ -1,6 +1,7 @@
 """The kernels in naive NumPy."""
 
 import numpy as np
+import scipy.sparse as sp
 from scipy.special import expit, log_softmax
 
 LOSSES = {
@@ -72,3 +73,8 @@ def iterates(X, y, weights, order, eta, size, l1=0, l2=0, optimizer="sgd", m=0.9
         models.append(model)
         losses.append(weights[rows] @ values)
     return np.array(models), np.array(losses)
+
+
+def with_a_repeated_column():
+    """Its indices are int32, as in the other tests, so that no further kernel compiles."""
+    return sp.csr_array(([1.0, 2, 3, 4], np.int32([2, 0, 2, 1]), np.int32([0, 3, 4])))

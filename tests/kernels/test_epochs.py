@@ -135,7 +135,7 @@ def test_a_short_call_names_an_array_with_too_many_axes(name):
 
 
 def test_unsorted_and_repeated_columns_add_up():
-    X, y = sp.csr_array(([1.0, 2, 3, 4], [2, 0, 2, 1], [0, 3, 4])), np.ones(2)
+    X, y = reference.with_a_repeated_column(), np.ones(2)
     result = run(sgd_epoch, X, y, [0, 1, 0], 0.01, l1=0.5)
     assert_matches(result, X.toarray(), y, np.array([0, 1, 0]), 0.01, 1, l1=0.5)
 
@@ -157,6 +157,9 @@ def test_a_prepared_matrix_is_safe_from_later_changes_to_the_indices():
         ({"y": np.zeros(9)}, "y must have shape"),
         ({"y": np.full(10, np.inf)}, "y contains NaN or infinity"),
         ({"X": np.full((10, 7), np.nan)}, "X contains NaN"),
+        ({"X": np.ma.masked_equal(np.eye(10, 7), 1)}, "X has masked"),
+        ({"y": np.ma.masked_equal(np.arange(10), 1)}, "y has masked"),
+        ({"y": sp.csr_array(np.ones((10, 1)))}, "y must be a dense array"),
         ({"X": np.zeros((0, 7)), "y": []}, "no rows"),
         ({"loss": "multinomial"}, "n_classes, n_features"),
         ({"state": State(np.zeros(8))}, "another shape"),
