@@ -8,7 +8,7 @@ from fastsgd._jit.compilation import Array, by_class
 from fastsgd._jit.quads import QUAD, add_quad, dot_quad, quad_at
 from fastsgd._jit.rows import Rows, row_at
 from fastsgd._sgd.layouts import ByOutput, Model, OneOutput, add_outer, multiply, n_outputs
-from fastsgd._sgd.products import add_block, multiply_block
+from fastsgd._sgd.products import add_block, as_factors, multiply_block
 from fastsgd._sgd.slopes import Data, RowLoss, differentiate, prefetch_targets
 
 Factors: TypeAlias = tuple[float, float]  # for the coefficients, and for the intercepts
@@ -45,6 +45,7 @@ class Summed(NamedTuple):
     seen: Array
     batch_size: int
     total: Array
+    singles: tuple[Array, Array]  # float32 room for the model, and for the slopes
 
 
 Gradient: TypeAlias = OneRow | Factored | Summed
@@ -121,7 +122,7 @@ def _add_quads(
     scale: float,
 ) -> None:
     X, (order, start, stop, ahead) = data[0], batch
-    slopes, seen, _, total = gradient
+    slopes, seen, _, total, _ = gradient
     for first in range(start, stop, QUAD):
         rows, upcoming = quad_at(order, first), quad_at(order, first + max(ahead, QUAD))
         products = dot_quad(X, rows, model.values, None, upcoming)
@@ -147,16 +148,18 @@ def _add_blocks(
     scale: float,
 ) -> None:
     X, (order, start, stop, _) = data[0], batch
-    slopes, seen, _, total = gradient
+    slopes, seen, _, total, singles = gradient
+    values = as_factors(model.values, X, loss, singles[0])
     for first in range(start, stop, len(slopes)):
         n_rows = min(len(slopes), stop - first)
-        multiply_block(model, X, order, first, n_rows, slopes)
+        multiply_block(model, values, X, order[first:], n_rows, slopes)
         for i in range(n_rows):
             prefetch_targets(data, row_at(order, first + n_rows + i))
             differentiate(loss, data, row_at(order, first + i), eta, model, scale, slopes[i], seen)
             for k in range(model.n_outputs):
                 total[model.size + k] += slopes[i, k]
-        add_block(model, X, order[first : first + n_rows], slopes, total)
+        factors = as_factors(slopes, X, loss, singles[1])
+        add_block(model, X, order[first : first + n_rows], factors, slopes.shape[1], total)
 
 
 def _add_sum(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastsgd._jit.compilation import Array, by_class, helper
-from fastsgd._jit.lanes import WIDTH, prefetch
+from fastsgd._jit.lanes import WIDTH, prefetch_near
 from fastsgd._jit.rows import Rows, by_layout, is_sparse, row_at, stored
 from fastsgd._jit.threads import CACHED_VALUES
 from fastsgd._sgd.averaging import Average, averaging_weight
@@ -168,11 +168,11 @@ def _prefetch_weights(X: Rows, batch: Batch, model: Model, moments: Moments | No
         for entry in stored(X, row_at(batch.order, position + batch.ahead // 4)):
             first = np.int64(X[1][entry]) * count
             for offset in range(0, count, WIDTH):
-                prefetch(model.values, first + offset)
+                prefetch_near(model.values, first + offset)
             if moments is not None:
                 for offset in range(0, LAST_STEP * count, WIDTH):
-                    prefetch(moments.values, N_MOMENTS * first + offset)
-                prefetch(moments.values, N_MOMENTS * first + LAST_STEP * count)
+                    prefetch_near(moments.values, N_MOMENTS * first + offset)
+                prefetch_near(moments.values, N_MOMENTS * first + LAST_STEP * count)
 
 
 # Ask for what the columns of a later row hold, if the model is large.

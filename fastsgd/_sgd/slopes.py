@@ -8,7 +8,8 @@ from numba import types
 from numba.extending import overload
 
 from fastsgd._jit.compilation import HELPER_FLAGS, Array, by_class, helper
-from fastsgd._jit.lanes import prefetch
+from fastsgd._jit.lane_math import LEAST_EXPONENT, at_least, exp
+from fastsgd._jit.lanes import WIDTH, load, prefetch, splat, store
 from fastsgd._jit.loss_calls import CompiledLoss, loss_terms
 from fastsgd._jit.rows import Rows, by_layout, squared_norm
 from fastsgd._sgd.layouts import Model, n_outputs
@@ -69,6 +70,7 @@ _prefetch_target = by_layout(
     lambda y, row: prefetch(y, row * y.shape[-1] if y.ndim == 2 else row),
     lambda y, row: prefetch(y[1], row),
 )
+_is_dense_float32 = by_layout(lambda X: X.itemsize == 4, lambda X: False)
 
 
 def _separate_slopes(
@@ -114,8 +116,13 @@ def _softmax_slopes(
         slopes[k] = scale * slopes[k] + model.values[model.size + k]
         largest = max(largest, slopes[k])
     shortfall = largest - slopes[label]
+    if _is_dense_float32(data[0]):  # The 13 digits of the quicker exponential are then ample.
+        for k in range(0, loss.n_classes, WIDTH):
+            store(slopes, k, exp(at_least(load(slopes, k) - splat(largest), LEAST_EXPONENT)))
+    else:
+        for k in range(loss.n_classes):
+            slopes[k] = math.exp(slopes[k] - largest)
     for k in range(loss.n_classes):
-        slopes[k] = math.exp(slopes[k] - largest)
         total += slopes[k]
     for k in range(loss.n_classes):
         slopes[k] *= weight / total

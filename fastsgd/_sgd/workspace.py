@@ -131,7 +131,9 @@ def _one_row(X: Rows, batch_size: None, n_slopes: int, seen: Array, length: int)
 
 def _summed(X: Rows, batch_size: int, n_slopes: int, seen: Array, length: int) -> Summed:
     slopes = np.zeros((BLOCK_ROWS, n_slopes + GROUP) if n_slopes > 1 else (QUAD, 1))
-    return Summed(slopes, seen, batch_size, room(length, False))
+    halves = room((length + slopes.size) // 2 if n_slopes > 1 else 0, False).view(np.float32)
+    singles = halves[:length], halves[length:]
+    return Summed(slopes, seen, batch_size, room(length, False), singles)
 
 
 def _factored(X: Rows, batch_size: int, n_slopes: int, seen: Array, length: int) -> Factored:
@@ -155,8 +157,8 @@ def _lasso(l1: Any, X: Any, moments: Any, *_: Any) -> Any:
 @by_types
 def _coasting(l1: Any, X: Any, moments: Any, *_: Any) -> Any:
     def coasting(l1: None, X: Rows, moments: Moments, size: int) -> Coasting:
-        # A new era costs the number of eras, and a full table costs the size of the model.
-        n_eras = int(math.sqrt(size)) + 3 if moments.optimizer < ADAGRAD else 0
+        # A new era takes a step for each earlier one, and a full table two for each weight.
+        n_eras = int(2 * math.sqrt(size)) + 3 if moments.optimizer < ADAGRAD else 0
         return Coasting(np.empty((n_eras, MAP_SIZE)))
 
     return coasting if is_none(l1) and not (is_array(X) or is_none(moments)) else _nothing

@@ -10,6 +10,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from numba import njit
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import softmax
 from support import plain_table
 
 from fastsgd import DivergenceError
@@ -66,6 +67,21 @@ def test_calls_that_share_a_state_follow_the_reference(
     assert state.steps == len(rates)
 
 
+@pytest.mark.bounds
+@pytest.mark.parametrize(("d", "k"), [(1, 2), (9, 5), (16, 11), (29, 8), (813, 6)])
+@pytest.mark.parametrize("unit", [1e-20, 1, 1e20])
+def test_softmax_on_float32_has_six_digits(d, k, unit):
+    X, y = (plain_table(43, d)[0] * unit / d**0.5).astype(np.float32), np.arange(43) % k
+    coef, order, eta = np.zeros((k, d)), np.arange(250) % 43, 0.5 / unit**2
+    expected = coef.copy()
+    for rows in np.split(order, range(37, 250, 37)):
+        batch = X[rows].astype(float)
+        slopes = softmax(batch @ expected.T, axis=1) - np.eye(k)[y[rows]]
+        expected -= eta * slopes.T @ batch / len(rows)
+    minibatch_epoch(X, y, coef, None, order, eta, 37, "multinomial")
+    assert_allclose(coef, expected, rtol=0, atol=1e-6 * abs(expected).max())
+
+
 @pytest.mark.parametrize("optimizer", ["adagrad", "adam"])
 def test_the_lazy_variant_has_the_same_optimum(optimizer):
     X, y = plain_table(400, 20, 0.05)
@@ -92,7 +108,7 @@ def test_a_few_rows_of_wide_csr_equal_one_long_call(optimizer, l1, l2):
 
 
 def test_adam_adds_up_a_column_that_a_row_holds_twice():
-    X, models = sp.csr_array(([1.0, 2, 3, 4], [2, 0, 2, 1], [0, 3, 4])), np.zeros((2, 3))
+    X, models = reference.with_a_repeated_column(), np.zeros((2, 3))
     for table, coef in zip((X, sp.csr_array(X.toarray())), models, strict=True):
         sgd_epoch(table, np.ones(2), coef, None, [0, 1, 0], 0.1, state=State(coef, "adam"))
     assert_array_equal(models[0], models[1])
