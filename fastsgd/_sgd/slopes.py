@@ -116,7 +116,8 @@ def _softmax_slopes(
         slopes[k] = scale * slopes[k] + model.values[model.size + k]
         largest = max(largest, slopes[k])
     shortfall = largest - slopes[label]
-    if _is_dense_float32(data[0]):  # The 13 digits of the quicker exponential are then ample.
+    # The exponential in lanes has 13 digits, ample for float32. It pays once half are in use.
+    if _is_dense_float32(data[0]) and loss.n_classes > WIDTH // 2:
         for k in range(0, loss.n_classes, WIDTH):
             store(slopes, k, exp(at_least(load(slopes, k) - splat(largest), LEAST_EXPONENT)))
     else:
