@@ -56,20 +56,25 @@ _CONTESTS: dict[str, tuple[Any, Any, Callable[..., float]]] = {
 def track_random_tables(case: str) -> Figure:
     """Ordinary tables as they come: our held-out loss / a tuned rival's, in the geometric mean"""
     *models, loss = _CONTESTS[case]
-    ratios, seconds = [], np.zeros(2)
+    ratios, seconds, n_refused = [], np.zeros(2), 0
     for X, y in random_tables.tables(rows(100)):
         y, split = y > np.median(y) if loss is _log_loss else y, int(0.7 * len(y))
         if np.ptp(y[:split] * 1.0) == 0 or (loss is _deviance and y.min() < 0):
             continue
         constant = type(models[0])(models[0].loss).fit(np.zeros((len(y), 1)), y)
         tie = loss(y, constant, np.zeros((len(y), 1))) / 1000  # So that exact fits tie.
-        with warnings.catch_warnings(action="ignore"):
-            seconds += [timed(model.fit, X[:split], y[:split])[0] for model in models]
-            ours, theirs = (loss(y[split:], model, X[split:]) + tie for model in models)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                seconds += [timed(model.fit, X[:split], y[:split])[0] for model in models]
+                ours, theirs = (loss(y[split:], model, X[split:]) + tie for model in models)
+        except ValueError:
+            n_refused += 1
+            continue
         ratios.append(ours / theirs)
     note = (
         f"{np.count_nonzero(np.greater(ratios, 1.05))} of {len(ratios)} over 5% worse, worst "
-        f"{max(ratios):.2f}; {duration(seconds[0])} against {duration(seconds[1])}"
+        f"{max(ratios):.2f}, {n_refused} refused; "
+        f"{duration(seconds[0])} against {duration(seconds[1])}"
     )
     return Figure(np.exp(np.log(ratios).mean()), note)
 

@@ -161,11 +161,11 @@ def refuse_non_finite(X: Matrix, names: Any = None) -> None:
         found = start + np.flatnonzero(~np.isfinite(values[start : start + (1 << 22)]))
         if found.size:
             column = found[0] % X.shape[1] if isinstance(X, np.ndarray) else X.indices[found[0]]
-            fault = "NaN (a missing value)" if np.isnan(values[found[0]]) else "infinity"
-            raise ValueError(
-                f"X contains {fault} in {column_label(column, names)}. "
-                "Drop those rows or fill them in, for example with sklearn.impute.SimpleImputer."
-            )
+            fault, cure = "infinity", "Drop or correct those rows."
+            if np.isnan(values[found[0]]):
+                fault = "NaN (a missing value)"
+                cure = "Drop those rows, fill them in, or pass a data frame, which may have gaps."
+            raise ValueError(f"X contains {fault} in {column_label(column, names)}. {cure}")
 
 
 def column_label(column: int, names: Any) -> str:

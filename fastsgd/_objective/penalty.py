@@ -72,10 +72,6 @@ class Penalty:
         lasso = (self.l1 * np.abs(weights)).sum() if self.has_l1 else 0.0
         return float(lasso + np.vdot(self.l2 * weights, weights) / 2 if self.has_l2 else lasso)
 
-    def of_model(self, model: Array) -> float:
-        """Return the penalty of models in the caller's columns, which end in their intercept."""
-        return self.value(model[..., :-1])
-
     def nearest_allowed(self, model: Array) -> Array:
         return np.where(self.positive, np.maximum(model, 0.0), model)
 
