@@ -214,7 +214,8 @@ def test_wide_classification_goes_by_the_length_of_the_rows():
     X, labels = text_table(300, 2000, 3)
     dense = X.toarray()[:, np.count_nonzero(X.toarray(), axis=0) > 0]
     shares = np.mean(dense != 0, axis=0)
-    expected = shares.sum() / (24 * 300) * dense.var(axis=0) / shares
+    idf = 1 - np.log(shares)
+    expected = shares @ idf**2 / (20 * 300) * dense.var(axis=0) / shares / idf**2
     assert_allclose(SGDClassifier("multinomial").fit(dense, labels).l2_, expected)
 
 

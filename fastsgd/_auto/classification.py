@@ -17,9 +17,9 @@ from fastsgd.losses import get_loss
 # Of the commonest classes, the few that the columns explain best stand for all.
 _RANKED_CLASSES, _SEARCHED_CLASSES = 32, 3
 _LEAST_LOG_ODDS = 0.1  # Any group of columns may add this much variance to the log odds.
-_USUAL_LOG_ODDS = 24.0  # Words, pixels and embeddings predict best with this much.
+_USUAL_LOG_ODDS = 20.0  # Words, pixels and embeddings predict best with this much.
 # A loss that is flat beyond its margin predicts best under this many times the penalty.
-_WITH_MARGIN = 2.4
+_WITH_MARGIN = 3.0
 
 
 def for_all_classes(
@@ -28,7 +28,10 @@ def for_all_classes(
     """Return L1 and L2 strengths: those of the log loss, carried over to the problem's."""
     n_rows, is_number = dataset.targets.effective_rows, columns.groups == 0
     is_bulk = (is_number | columns.is_level) & (np.count_nonzero(is_number) > FEW_NUMBERS)
-    l2 = columns.sizes @ is_bulk / _USUAL_LOG_ODDS / n_rows * columns.squared_unit
+    # A rare word tells more where it occurs: the inverse document frequency (Sparck Jones, 1972).
+    effects = (1 + np.log(np.maximum(n_rows / columns.counts, 1.0))) ** 2
+    strength = (columns.sizes * effects) @ is_bulk / _USUAL_LOG_ODDS / n_rows
+    l2 = strength / effects * columns.squared_unit
     l1 = np.sqrt(2 * l2 / n_rows)  # A Laplace distribution of the same variance.
     if not is_bulk.all():
         l1[~is_bulk], l2[~is_bulk] = _for_log_loss(dataset, problem, columns.only(~is_bulk), spread)
