@@ -108,12 +108,8 @@ class Kernel:
     def __call__(self, *arguments: Any) -> Any:
         return self._dispatcher(*arguments)
 
-    def compile_for(self, *arguments: Any) -> Any:
-        """Return the machine code for arguments of these types. It casts any other numbers."""
-        return self.variant(tuple(map(numba.typeof, arguments)))
-
     def variant(self, kinds: tuple[Any, ...]) -> Any:
-        """As `compile_for`, given Numba's types. Compiled code can call the result too."""
+        """Return the machine code for these Numba types. Compiled code can call it too."""
         parameters = inspect.signature(self.function).parameters.values()
         signature = tuple(
             _declared_type(kind, parameter.annotation)

@@ -188,16 +188,6 @@ prefetch_near = _prefetcher(_L1)
 
 
 @intrinsic
-def prefetch_address(typing_context: Any, address: Any) -> Any:
-    """As `prefetch`, for memory that is known by an integer address."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        _ask_for(builder, builder.inttoptr(values[0], cgutils.voidptr_t), _L2)
-
-    return types.void(types.int64), generate
-
-
-@intrinsic
 def fence(typing_context: Any, value: Any) -> Any:
     """Return a number as it is. LLVM neither reorders nor vectorises arithmetic across this."""
 
