@@ -25,7 +25,12 @@ CHANGED_METHOD = (
 CHANGED_PRIOR = "format_1_classifier", "format_2_classifier", "format_2_loss_object"
 # Saving takes a step on rows that wait, and brings absent columns up to date. These are the
 # shares by which that may alter what the next chunk does.
-ALTERED_BY_SAVING = {"online_whitened": 0.5, "online_ftrl": 0.01, "online_ftrl_each_output": 0.01}
+ALTERED_BY_SAVING = {
+    "online_whitened": 0.5,
+    "online_ftrl": 0.01,
+    "online_ftrl_each_output": 0.01,
+    "online_two_blocks": 0.01,
+}
 
 
 def released(name):
@@ -55,10 +60,8 @@ def test_released_models_predict_and_resume(path):
         assert np.linalg.norm(resumed - after) < step
     elif path.stem in CHANGED_PRIOR:
         assert np.linalg.norm(resumed - after) < 1e-3 * step
-    elif path.stem.startswith(("format_1", "format_2")) or not alteration:
+    else:
         assert_allclose(resumed, after, rtol=1e-7)
-    else:  # These margins are of the model that was never saved.
-        assert np.linalg.norm(resumed - after) < alteration * step
 
 
 @pytest.mark.parametrize("name", CHANGED_METHOD)

@@ -110,7 +110,7 @@ def load(path):
 if __name__ == "__main__":
     for name, model, X, y in (*examples(), *searches()):
         saved, before = pickle.dumps(model, 5), margins(model, X)
-        fixture = saved, as_plain(X), y, before, margins(go_on(model, X, y), X)
+        fixture = saved, as_plain(X), y, before, margins(go_on(pickle.loads(saved), X, y), X)
         path = Path(__file__).parent / f"format_{FORMAT_VERSION}_{name}.pickle"
         if not path.exists():
             path.write_bytes(pickle.dumps(fixture, 5))

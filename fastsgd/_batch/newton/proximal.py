@@ -81,7 +81,9 @@ class ProximalSteps:
         can_descend = self._can_descend and suits_descent(point, self._objective.penalty)
         if can_descend and self._descent_spent < affordable:
             self._boost = 1.0
-            return (yield from self._by_coordinate_descent(point, snapshot, small_enough(0.0)))
+            step = yield from self._by_coordinate_descent(point, snapshot, small_enough(0.0))
+            if step is not None:
+                return step
         self._lower_boost(point, n_newcomers)
         slack = self._slack(point)
         if size > tuning.MOST_FACTORED:
@@ -146,7 +148,8 @@ class ProximalSteps:
 
     def _by_coordinate_descent(
         self, point: Iterate, snapshot: Snapshot, small_enough: float
-    ) -> Task[Step]:
+    ) -> Task[Step | None]:
+        """Return None if rounding among large columns has turned the step uphill."""
         descent = CoordinateDescent(self._objective, point, snapshot, self._slack(point) < 0)
         gap = yield from descent.duality_gap()
         if gap <= small_enough and descent.is_gap_proved:
@@ -157,8 +160,10 @@ class ProximalSteps:
         n_sweeps = descent.solve(budget / self._costs.one_pass, self._generator)
         self._descent_spent += (n_sweeps + tuning.STEP_PASSES) * self._costs.one_pass
         move = descent.model - point.model
-        decrement = max(self._objective.penalty.linear_gain(point.model, point.gradient, move), 0.0)
-        return Step(move, decrement, gap, Method.PROXIMAL_NEWTON)
+        gain = self._objective.penalty.linear_gain(point.model, point.gradient, move)
+        if gain < -_LOST * abs(point.objective):
+            return None
+        return Step(move, max(gain, 0.0), gap, Method.PROXIMAL_NEWTON)
 
     def _by_active_set(
         self, point: Iterate, coordinates: Array, scale: Array, metric: RootMetric, ridge: Array
