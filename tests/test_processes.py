@@ -54,8 +54,8 @@ def test_damaged_cache_files_are_replaced(tmp_path):
 
 def test_no_writable_cache(installed, tmp_path):
     # A file in a folder's place stops even the superuser, whom permissions would not.
-    blocked = installed / "_sgd" / "__pycache__"
-    blocked.touch()
+    for package in installed.rglob("__init__.py"):
+        (blocked := package.with_name("__pycache__")).touch()
     folders = dict.fromkeys(["NUMBA_CACHE_DIR", "HOME", "XDG_CACHE_HOME"], blocked)
     assert run_python(ONE_STEP, cwd=tmp_path, **folders) == "0.5 True"
     assert not list(tmp_path.rglob("*.nbi"))

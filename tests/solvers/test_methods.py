@@ -10,6 +10,7 @@ from support import assert_optimal, chunks, fit, raw_table, text_table
 
 from benchmarks.oracles import Task
 from benchmarks.robustness import FAMILIES, quick_slice
+from benchmarks.robustness.runner import attempt_generated
 from fastsgd import SGDClassifier, SGDRegressor
 from fastsgd._batch import tuning
 from fastsgd._batch.costs import Costs
@@ -76,6 +77,11 @@ def test_sdca_gets_at_most_a_trial_where_a_few_of_many_columns_dominate(loss, sh
 @pytest.mark.parametrize("family", FAMILIES)
 def test_generated_problems(family):
     assert [str(outcome) for outcome in quick_slice(family) if not outcome.is_fine] == []
+
+
+def test_a_step_that_coordinate_descent_turns_uphill_goes_to_the_active_set():
+    outcome = attempt_generated(309, size=0.2)
+    assert outcome.is_fine, str(outcome)
 
 
 def ridge_optimum(X, y):
