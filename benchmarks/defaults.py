@@ -24,6 +24,7 @@ _WIDE_CASES = [
 ]
 _HELD_OUT = 10_000
 _STEP = 3  # between the alphas that hindsight tries
+_LEVEL = 0.001  # A step that gains less accuracy is the last: ten of the held-out rows.
 
 
 def _pinball(y: Array, model: Any, X: Any) -> float:
@@ -141,9 +142,9 @@ def track_classifier_regret(case: str) -> Figure:
         alpha = np.median(model.l2_) * _STEP**power
         return _accuracy(SGDClassifier(loss, alpha=alpha, tol=1e-3, random_state=0), name)[0]
 
-    best = 0
-    while (better := max(best, best - 1, best + 1, key=at)) != best:
-        best = better
+    last, best = 0, max(0, -1, 1, key=at)
+    while at(best) - at(last) > _LEVEL:
+        last, best = best, max(best, 2 * best - last, key=at)
     return Figure(100 * (at(best) - accuracy), f"{accuracy:.3f} against {at(best):.3f}")
 
 

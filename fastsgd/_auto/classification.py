@@ -30,7 +30,8 @@ def for_all_classes(
     is_bulk = (is_number | columns.is_level) & (np.count_nonzero(is_number) > FEW_NUMBERS)
     # A rare word tells more where it occurs: the inverse document frequency (Sparck Jones, 1972).
     effects = (1 + np.log(np.maximum(n_rows / columns.counts, 1.0))) ** 2
-    strength = (columns.sizes * effects) @ is_bulk / _USUAL_LOG_ODDS / n_rows
+    recurring = columns.counts / (columns.counts + 1)  # New rows hold fewer of the rarest words.
+    strength = (columns.sizes * effects * recurring) @ is_bulk / _USUAL_LOG_ODDS / n_rows
     l2 = strength / effects * columns.squared_unit
     l1 = np.sqrt(2 * l2 / n_rows)  # A Laplace distribution of the same variance.
     if not is_bulk.all():
