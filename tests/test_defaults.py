@@ -215,8 +215,8 @@ def test_wide_classification_goes_by_the_length_of_the_rows():
     dense = X.toarray()[:, np.count_nonzero(X.toarray(), axis=0) > 0]
     shares = np.mean(dense != 0, axis=0)
     idf = 1 - np.log(shares)
-    total = np.sum(shares * idf**2 * (300 * shares) / (300 * shares + 10))
-    expected = total / (18 * 300) * dense.var(axis=0) / shares / idf**2
+    total = np.sum(shares * idf**2 * (300 * shares) / (300 * shares + 1))
+    expected = total / (20 * 300) * dense.var(axis=0) / shares / idf**2
     assert_allclose(SGDClassifier("multinomial").fit(dense, labels).l2_, expected)
 
 

@@ -17,10 +17,9 @@ from fastsgd.losses import get_loss
 # Of the commonest classes, the few that the columns explain best stand for all.
 _RANKED_CLASSES, _SEARCHED_CLASSES = 32, 3
 _LEAST_LOG_ODDS = 0.1  # Any group of columns may add this much variance to the log odds.
-_USUAL_LOG_ODDS = 18.0  # Words, pixels and embeddings predict best with this much.
+_USUAL_LOG_ODDS = 20.0  # Words, pixels and embeddings predict best with this much.
 # A loss that is flat beyond its margin predicts best under this many times the penalty.
-_WITH_MARGIN = 3.5
-_HALF_LEARNT = 10.0  # A word seen this often brings about half of its effect to new rows.
+_WITH_MARGIN = 3.0
 
 
 def for_all_classes(
@@ -31,8 +30,8 @@ def for_all_classes(
     is_bulk = (is_number | columns.is_level) & (np.count_nonzero(is_number) > FEW_NUMBERS)
     # A rare word tells more where it occurs: the inverse document frequency (Sparck Jones, 1972).
     effects = (1 + np.log(np.maximum(n_rows / columns.counts, 1.0))) ** 2
-    learnt = columns.counts / (columns.counts + _HALF_LEARNT)
-    strength = (columns.sizes * effects * learnt) @ is_bulk / _USUAL_LOG_ODDS / n_rows
+    recurring = columns.counts / (columns.counts + 1)  # New rows hold fewer of the rarest words.
+    strength = (columns.sizes * effects * recurring) @ is_bulk / _USUAL_LOG_ODDS / n_rows
     l2 = strength / effects * columns.squared_unit
     l1 = np.sqrt(2 * l2 / n_rows)  # A Laplace distribution of the same variance.
     if not is_bulk.all():
