@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from joblib import cpu_count
 from numba.core import event
+from threadpoolctl import threadpool_limits
 
 from fastsgd._jit.compilation import Array
 from fastsgd.datasets import load_houses
@@ -140,7 +141,8 @@ class _CompilationNotice(event.Listener):
 
 
 def main(n_rows: int = _N_ROWS) -> None:
-    with event.install_listener("numba:compile", _CompilationNotice()):
+    # BLAS only scores the fits here. Its idle threads would spin on the parallel run's cores.
+    with event.install_listener("numba:compile", _CompilationNotice()), threadpool_limits(1):
         _show_houses()
         _show_race(n_rows)
 
