@@ -11,6 +11,7 @@ from fastsgd._design.dataset import Dataset
 from fastsgd._design.table import Table
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.datafit import Envelope, Terms
+from fastsgd._objective.passes import Each
 
 _EXACT_COLUMNS = 256  # Inverting a matrix of this size takes a few milliseconds.
 ROUNDING = 1e-14  # Sums over the rows may be wrong by this share of their size.
@@ -168,18 +169,13 @@ def _core(counts: Array) -> Array:
     return np.sort(np.lexsort((tie_breaks, -counts))[:size])
 
 
-class _Pair(tuple):
-    def __add__(self, other: tuple) -> "_Pair":
-        return _Pair(map(np.add, self, other))
-
-
 def _sums(
     table: Table, loss: LeastSquares | Likelihood, scale: float, core: Array, against_all: bool
-) -> _Pair:
+) -> Each:
     """Return the core's products, and column sums: of all the terms, and squared of two."""
     design, count = table.design, loss.n_outputs
 
-    def read(slices: Iterator[slice]) -> _Pair:
+    def read(slices: Iterator[slice]) -> Each:
         gram = np.zeros((len(core), design.width if against_all else len(core)))
         sums = design.column_sums(3 * count + 2, 2 * count + 1)
         for rows in slices:
@@ -188,7 +184,7 @@ def _sums(
             sums.add(rows, np.ascontiguousarray(factors))
             if len(core):
                 gram += design.gram(np.arange(rows.start, rows.stop), curvatures, core, against_all)
-        return _Pair((gram, sums.total()))
+        return Each([gram, sums.total()])
 
     return table.total(read)
 

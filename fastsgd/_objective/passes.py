@@ -64,11 +64,11 @@ class Job(NamedTuple):
     function: Callable[[Table], Any]
 
 
-class _Each(list):
+class Each(list):
     """Results that add up one by one."""
 
-    def __add__(self, other: list) -> "_Each":
-        return _Each(mine + theirs for mine, theirs in zip(self, other, strict=True))
+    def __add__(self, other: list) -> "Each":
+        return Each(mine + theirs for mine, theirs in zip(self, other, strict=True))
 
 
 def run(source: Source, tasks: Iterable[Task[Result]]) -> list[Result]:
@@ -99,14 +99,14 @@ def _next_round(asked: dict[int, Any]) -> list[int]:
     return [k for k, batch in keys.items() if (batch.key if batch else None) == first]
 
 
-def _serve(table: Table, requests: list[Request | Job]) -> _Each:
+def _serve(table: Table, requests: list[Request | Job]) -> Each:
     shared = [request for request in requests if isinstance(request, Request)]
     jobs = [request for request in requests if isinstance(request, Job)]
     answers = iter(
         [shared[0].answer_alone(table)] if len(shared) == 1 else _share_pass(table, shared)
     )
     results = iter(_run_jobs(table, jobs))
-    return _Each(next(results if isinstance(request, Job) else answers) for request in requests)
+    return Each(next(results if isinstance(request, Job) else answers) for request in requests)
 
 
 def _run_jobs(table: Table, jobs: list[Job]) -> list[Any]:
@@ -155,7 +155,7 @@ def _share_pass(table: Table, requests: list[Request]) -> list[Answer]:
 
     def read(slices: Iterator[RowSet]) -> Answer:
         sums = design.column_sums(layout.n_factors, layout.n_linear)
-        totals = _Each([0.0] * len(requests))
+        totals = Each([0.0] * len(requests))
         for rows in slices:
             products = multiply(rows)
             factors = np.empty((layout.n_factors, products.shape[1]))
