@@ -55,7 +55,7 @@ class Assembly:
         self._is_subsample = is_subsample
         self.objective = Objective(dataset, problem.penalty.over(dataset, problem.fit_intercept))
         shape = dataset.n_rows, dataset.width, dataset.row_entries, len(self.outputs)
-        self.costs = Costs(problem, *shape, dataset.sparse, dataset.in_memory)
+        self.costs = Costs(problem, *shape, dataset.sparse, dataset.in_memory, dataset.n_full)
         self.n_problems = len(self.outputs) // self.costs.n_coupled
         self._given_plan = plan
         self.shared = Shared()
@@ -120,7 +120,7 @@ class Assembly:
     def newton(self, k: int, start: Array | Iterate | None) -> Task[Newton]:
         """``start`` is a model, or one that has been measured already."""
         is_warm, datafit, baseline = start is not None, self._datafit(k), self.baselines[k]
-        smoothing = smoothing_for(self.objective, baseline, datafit)
+        smoothing = smoothing_for(self.objective, baseline, datafit, subsample_rows(self.costs) > 0)
         datafit = smoothing.first(datafit)
         if start is None and self._subsample:
             start = yield from self._subsample_warm_start(k, datafit)

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from fastsgd._batch import tuning
 from fastsgd._batch.sdca.group_kernel import LANES
+from fastsgd._jit.lanes import WIDTH
 from fastsgd._objective.penalty import Problem
 
 
@@ -20,6 +21,7 @@ class Costs:
     n_outputs: int
     sparse: bool
     in_memory: bool
+    n_full_columns: int = 0  # of a sparse table: numbers beside its levels or words
 
     @property
     def n_coupled(self) -> int:
@@ -110,24 +112,26 @@ class Costs:
             n_columns * n_others * tuning.MULTIPLY_ADD
             + min(self.width, 4 * n_columns + n_others) * tuning.COPIED_ENTRY
         )
-        pairs = self.row_entries * (1 + min(self.row_entries / 2, n_columns))
+        scattered = max(self.row_entries - self.n_full_columns, 0.0)
+        pairs = self.row_entries * (1 + self.n_full_columns // WIDTH)
+        pairs += scattered * min(scattered / 2, n_columns)
         entrywise = self.sparse and n_columns <= self.width
         return tuning.ROW + (min(dense, pairs * tuning.COPIED_ENTRY) if entrywise else dense)
 
+    def least_sample(self, n_columns: int) -> float:
+        dearness = tuning.SPARSE_ENTRY / tuning.DENSE_ENTRY if self.sparse else 1.0
+        cheap_rows = tuning.SAMPLE_ENTRIES / min(self.row_entries, n_columns) / dearness
+        return max(tuning.SAMPLE_ROWS_PER_COLUMN * n_columns, cheap_rows)
+
     def sample_rows(self, n_columns: int, growth: float = 1.0) -> float:
         """Return how many rows a factor is built from; infinity for all."""
-        per_row = self.gram_row(n_columns, n_columns / 2)
-        dearness = tuning.SPARSE_ENTRY / tuning.DENSE_ENTRY if self.sparse else 1.0
-        size = max(
-            tuning.SAMPLE_ROWS_PER_COLUMN * n_columns,
-            tuning.SAMPLE_ENTRIES / min(self.row_entries, n_columns) / dearness,
-        )
+        per_row, size = self.gram_row(n_columns, n_columns / 2), self.least_sample(n_columns)
         if not (self.suits_svrg or (self.problem.loss.is_piecewise and self.in_memory)):
             # Only passes make up for a poor sample.
             size = max(size, self.one_pass / self.n_coupled / per_row)
         size *= growth
-        is_cold_quadratic = self.sparse and self.problem.loss.constant_hessian
-        extra_passes = tuning.SAMPLED_QUADRATIC_PASSES if is_cold_quadratic else 1
+        is_dear = self.sparse and (self.suits_svrg or self.problem.loss.constant_hessian)
+        extra_passes = tuning.SPARSE_SAMPLE_PASSES if is_dear else 1
         pays = (self.n_rows - size) * per_row > extra_passes * self.one_pass / self.n_coupled
         return size if self.n_rows > 2 * size and pays else math.inf
 
@@ -142,8 +146,8 @@ class Costs:
         if entries * self.n_hessians * self.n_coupled > tuning.MOST_PARTIAL_ENTRIES:
             return math.inf
         products = self.n_rows * self.gram_row(n_columns, self.width)
-        # Every iteration reads the factor twice, and a step takes ten or so.
-        use = 20 * tuning.DENSE_ENTRY + tuning.MATRIX_ENTRY + 2 * n_columns * tuning.MULTIPLY_ADD
+        # Every iteration reads the factor three times, and a step takes ten or so.
+        use = 30 * tuning.DENSE_ENTRY + 2 * (tuning.MATRIX_ENTRY + n_columns * tuning.MULTIPLY_ADD)
         return products + entries * use + _factor(n_columns)
 
     def woodbury(self) -> float:

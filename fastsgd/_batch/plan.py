@@ -116,7 +116,7 @@ def _implicit_ridge(costs: Costs, sizes: Array) -> float:
 
 def subsample_rows(costs: Costs) -> int:
     """Return the size of a sample worth solving first; zero unless the table is tall."""
-    size = costs.sample_rows(costs.width)
+    size = costs.least_sample(costs.width) if costs.sparse else costs.sample_rows(costs.width)
     is_tall = costs.n_rows >= tuning.LEAST_SUBSAMPLES * size
     if costs.sparse and costs.problem.loss.constant_hessian:  # Its exact step is cheaper.
         return 0

@@ -24,8 +24,8 @@ FURTHER_OUTPUT = 0.25  # what each further output adds to a pass, as a share of 
 QUADRATIC_PASSES, SMOOTH_PASSES, BARRIER_PASSES = 20, 12, 60
 PARTIAL_SHARE = 1 / 3  # of that goes to a partial factor, which only shortens them.
 STEP_PASSES = 5  # that a Newton step takes besides: gradient, moments, margins and line search
-# What a sample adds to the exact step of the squared loss. Dense tables start warm, and add one.
-SAMPLED_QUADRATIC_PASSES = 4
+# What it takes to find a sample of sparse rows, and to make up for it. Of dense rows it takes one.
+SPARSE_SAMPLE_PASSES = 4
 WOODBURY_PASSES = 2  # that it adds to a step: one to apply it, and one to check the result
 FACTORINGS_PER_STEP = 4  # that the active-set method takes under L1, as its active set changes
 SMOOTH_STEPS, BARRIER_STEPS = 8, 25  # Newton steps in a typical fit

@@ -116,7 +116,7 @@ class Dataset:
         self.columns = np.flatnonzero(statistics.occupied) if compact else None
         has_offset = statistics.relative_range < 2 / _OFFSET_IN_SPREADS
         self.origin = offsets = np.where(has_offset | (not self.sparse), statistics.median, 0.0)
-        self.rounding = statistics.rounding
+        self.rounding, self.n_full = statistics.rounding, np.count_nonzero(statistics.median)
         # Only a pass can tell for sure. A sample's range is well within ten standard deviations.
         self.may_have_constants = bool(np.any(statistics.relative_range < 10 * self.rounding))
         self._offsets, self._whole_centre = self.kept(offsets), offsets * fit_intercept
@@ -169,7 +169,8 @@ class Dataset:
         return np.where(variance < noise, 0.0, variance)
 
     def column_means(self) -> Array:
-        return self._column_averages(n_linear=1)
+        is_binary = self.table.design.is_binary
+        return self.column_sizes if is_binary else self._column_averages(n_linear=1)
 
     def _column_averages(self, n_linear: int) -> Array:
         """Dense columns are judged by a few rows."""

@@ -13,14 +13,19 @@ import numpy as np
 
 from fastsgd._design import row_kernels as kernels
 from fastsgd._jit.compilation import Array
-from fastsgd._jit.lanes import padded, padded_zeros
+from fastsgd._jit.lanes import WIDTH, padded, padded_zeros
 from fastsgd._jit.matrices import NO_VALUES, Matrix, as_rows, entries_per_row
 from fastsgd._jit.quads import QUAD
+from fastsgd._jit.rows import Ones
+from fastsgd._jit.threads import CACHED_VALUES
 
 RowSet: TypeAlias = slice | Array  # A slice has a start and a stop.
 
 FEW_VECTORS = 3  # Up to this many, reading a row again for each beats a matrix product.
-_CACHED_ENTRIES = 1 << 16  # Dense rows are copied out this many entries at a time, to stay in L2.
+_TILE_ROWS = 32  # Factors are transposed for so many rows ahead, or loading them would stall.
+_BLOCK_COLUMNS = 4 * WIDTH  # A sparse product treats up to so many columns as dense.
+_PROBED_ROWS = 64  # Enough to tell the columns that nearly all rows have.
+_FULL_SHARE = 0.75  # Even the commonest words and levels are, as a rule, in fewer of the rows.
 _GRAM_ROWS = 1024  # Rows enough for a product to outweigh adding up its result.
 SPARSE_GRAM_DENSITY = 0.15  # Above it, BLAS on rows made dense beats a sparse product.
 
@@ -42,7 +47,8 @@ def _padded_rows(vectors: Array) -> Array:
 class Design:
     """What dense and sparse rows share."""
 
-    longest_slice = sys.maxsize
+    longest_slice, _few_vectors = sys.maxsize, FEW_VECTORS
+    is_binary = False  # whether it is known to hold only zeros and ones
 
     def __init__(self, X: Matrix, centre: Array) -> None:
         self.X, self._centre = X, centre
@@ -61,7 +67,7 @@ class Design:
         """Return the function from rows to ``vectors @ X[rows].T``."""
         if not vectors[:, :-1].any():
             return lambda rows: np.repeat(vectors[:, -1:], len(listed(rows)), axis=1)
-        if len(vectors) > FEW_VECTORS:
+        if len(vectors) > self._few_vectors:
             return self._many_products(vectors)
         packed = _padded_rows(vectors)
 
@@ -77,27 +83,28 @@ class Design:
 
     def column_sums(self, count: int, n_linear: int) -> "ColumnSums":
         """Return sums of ``factors @ X[rows]``; from ``n_linear`` on, of X squared."""
-        kind = ColumnSums if count <= FEW_VECTORS else self._many_sums
+        kind = ColumnSums if count <= self._few_vectors else self._many_sums
         return kind(self, count, n_linear)
 
     _many_sums: type["ColumnSums"]
 
     def gram_product(self, rows: RowSet, weights: Array, vector: Array) -> Array:
         """Return ``X[rows].T @ (weights * (X[rows] @ vector))``."""
-        sums = padded_zeros(1, self.width)[0]
-        kernels.add_gram_product(*self.kernel_view(), listed(rows), weights, padded(vector), sums)
+        sums, given = padded_zeros(1, self.width)[0], (listed(rows), weights, padded(vector))
+        kernels.add_gram_product(*self.kernel_view(), *given, sums, np.empty(QUAD))
         return sums[: self.width]
 
     def lengths(self, rows: Array, metric: Array) -> Array:
         """Return ``X[rows] ** 2 @ metric``."""
-        lengths = np.empty(len(rows))
-        kernels.row_lengths(*self.kernel_view()[:2], rows, padded(metric[:-1]), lengths)
-        return lengths + metric[-1]
+        lengths, is_uniform = np.empty(len(rows)), np.all(metric[:-1] == metric[0])
+        varying = None if is_uniform else padded(metric[:-1])
+        kernels.row_lengths(*self.kernel_view()[:2], rows, varying, lengths)
+        return lengths * (metric[0] if is_uniform else 1.0) + metric[-1]
 
     def dense_parts(self, rows: Array, columns: Array | None) -> Iterator[tuple[slice, Array]]:
         """Yield spans of ``rows``, each with a dense copy of those rows."""
         width = self.width if columns is None else len(columns)
-        for span in _spans(len(rows), max(_GRAM_ROWS, _CACHED_ENTRIES // width)):
+        for span in _spans(len(rows), max(_GRAM_ROWS, CACHED_VALUES // width)):
             yield span, self.take(rows[span], columns)
 
     def gram(self, rows: Array, weights: Array, columns: Array, against_all: bool) -> Array:
@@ -149,7 +156,7 @@ class _DenseSums(ColumnSums):
 
     def _add(self, rows: Array, factors: Array) -> None:
         n_linear, design = self._n_linear, self._design
-        for span in _spans(len(rows), _CACHED_ENTRIES // design.width + QUAD):
+        for span in _spans(len(rows), CACHED_VALUES // design.width + QUAD):
             part = design.take(rows[span])
             self._sums[:n_linear] += factors[:n_linear, span] @ part
             if n_linear < len(factors):
@@ -157,21 +164,16 @@ class _DenseSums(ColumnSums):
 
 
 class _SparseSums(ColumnSums):
-    def _zeros(self, count: int) -> list[Array]:
-        self._kinds = slice(0, self._n_linear), slice(self._n_linear, count)
-        return [padded_zeros(self._design.width, kind.stop - kind.start) for kind in self._kinds]
+    def _zeros(self, count: int) -> Array:
+        self._is_squared = padded(np.arange(count) >= self._n_linear)
+        return padded_zeros(self._design.width, count)
 
     def _add(self, rows: Array, factors: Array) -> None:
-        X = self._design.kernel_view()[0]
-        for squared, kind, sums in zip((False, True), self._kinds, self._sums, strict=True):
-            if sums.size:
-                kernels.add_sparse_rows(X, rows, _padded_rows(factors[kind].T), squared, sums)
+        X, tile = self._design.kernel_view()[0], padded_zeros(_TILE_ROWS, len(factors))
+        kernels.add_sparse_rows(X, rows, factors, self._is_squared, self._sums, tile)
 
     def _by_output(self) -> Array:
-        result = np.empty((len(self._intercepts), self._design.width))
-        for kind, sums in zip(self._kinds, self._sums, strict=True):
-            result[kind] = sums[:, : kind.stop - kind.start].T
-        return result
+        return self._sums[:, : len(self._intercepts)].T.copy()
 
 
 class DenseDesign(Design):
@@ -200,7 +202,7 @@ class DenseDesign(Design):
 
         def multiply(rows: RowSet) -> Array:
             products = np.empty((len(vectors), len(rows := listed(rows))))
-            for span in _spans(len(rows), _CACHED_ENTRIES // self.width + QUAD):
+            for span in _spans(len(rows), CACHED_VALUES // self.width + QUAD):
                 products[:, span] = (self.take(rows[span]) @ by_column).T
             return products
 
@@ -214,6 +216,21 @@ class SparseDesign(Design):
 
     def __init__(self, X: Matrix) -> None:
         super().__init__(X, NO_VALUES)
+        self.is_binary = all(np.all(X.data[span] == 1) for span in _spans(X.nnz, CACHED_VALUES))
+        self._rows = (Ones(), *as_rows(X)[1:]) if self.is_binary else as_rows(X)
+        if WIDTH * self.width <= CACHED_VALUES:  # Then a lane for each costs no cache misses.
+            self._few_vectors = 1
+
+    def kernel_view(self) -> tuple[Any, Array, int]:
+        return self._rows, self._centre, self.n_features
+
+    @cached_property
+    def _is_full(self) -> Array:
+        """Whether nearly all rows store a column, as they do numbers and the intercept."""
+        X, rows = self.X, range(0, self.n_rows, self.n_rows // _PROBED_ROWS + 1)
+        stored = np.concatenate([X.indices[X.indptr[row] : X.indptr[row + 1]] for row in rows])
+        counts = np.bincount(stored, minlength=self.n_features)
+        return np.append(counts > _FULL_SHARE * len(rows), True)
 
     @cached_property
     def by_column(self) -> Any:
@@ -231,7 +248,7 @@ class SparseDesign(Design):
         places = np.full(self.width, len(columns), np.uint32)
         places[columns] = np.arange(len(columns))
         part = np.zeros((len(rows), len(columns) + 1))
-        kernels.copy_columns(as_rows(self.X), rows, places, part)
+        kernels.copy_columns(self._rows, rows, places, part)
         part[:, places[-1]] = 1.0
         return part[:, :-1]
 
@@ -240,7 +257,7 @@ class SparseDesign(Design):
 
         def multiply(rows: RowSet) -> Array:
             products = np.empty((len(rows := listed(rows)), by_column.shape[1]))
-            kernels.sparse_products(as_rows(self.X), rows, by_column, products)
+            kernels.sparse_products(self._rows, rows, by_column, products)
             return np.ascontiguousarray(products[:, : len(vectors)].T)
 
         return multiply
@@ -248,14 +265,20 @@ class SparseDesign(Design):
     def gram(self, rows: Array, weights: Array, columns: Array, against_all: bool) -> Array:
         if self.row_entries > SPARSE_GRAM_DENSITY * self.width:
             return super().gram(rows, weights, columns, against_all)
+        in_block = self._is_full[columns] | (len(columns) <= _BLOCK_COLUMNS)
         places = np.full(self.width, -1, np.int32)
         places[columns] = np.arange(len(columns))
-        others = np.arange(self.width, dtype=np.int32) if against_all else places
+        lines = np.arange(self.width, dtype=np.int32) if against_all else places.copy()
+        places[columns[in_block]] = -2 - np.arange(n_block := np.count_nonzero(in_block))
         gram = np.zeros((self.width if against_all else len(columns), len(columns)))
-        scratch = np.empty(len(columns) + 1, np.int64), np.empty(len(columns) + 1)
-        kernels.add_sparse_gram(as_rows(self.X), rows, weights, places, others, *scratch, gram)
+        with_block = padded_zeros(len(gram), n_block)
+        scratch = np.empty(len(columns) + 1, np.int32), np.empty(len(columns) + 1)
+        sums = padded_zeros(1, n_block + WIDTH)[0], with_block, gram
+        kernels.add_sparse_gram(self._rows, rows, weights, places, lines, *scratch, *sums)
         among = columns if against_all else slice(None)
         half = gram[among]
         half.flat[:: len(half) + 1] /= 2
         gram[among] = half + half.T
+        gram[lines[columns[in_block]]] = with_block[among, :n_block].T
+        gram[:, in_block] = with_block[:, :n_block]
         return gram.T

@@ -4,22 +4,16 @@ A vector has a value for each of the d columns, then one for the intercept, and 
 padded to whole lanes. Results for rows are in the order of ``rows``.
 """
 
+from typing import Any
+
 import numpy as np
 
 from fastsgd._jit.compilation import Array, Kernel, Output, helper
+from fastsgd._jit.lane_math import where_less
 from fastsgd._jit.lanes import WIDTH, fence, load, prefetch, splat, store
 from fastsgd._jit.quads import QUAD, add_quad, dot_quad, quad_at
-from fastsgd._jit.rows import (
-    Rows,
-    add_row,
-    by_layout,
-    dot,
-    lanes_at,
-    lookahead,
-    row_at,
-    squared_norm,
-    stored,
-)
+from fastsgd._jit.rows import Rows, by_layout, lanes_at, lookahead, row_at, squared_norm, stored
+from fastsgd._jit.threads import CACHED_VALUES
 
 
 @Kernel
@@ -67,20 +61,30 @@ def add_rows(
 
 @Kernel
 def add_gram_product(
-    X: Rows, centre: Array, d: int, rows: Array, weights: Array, vector: Array, sums: Output
+    X: Rows,
+    centre: Array,
+    d: int,
+    rows: Array,
+    weights: Array,
+    vector: Array,
+    sums: Output,
+    four: Output,
 ) -> None:
     """sums += weights[i] * (x_i . vector) * x_i, in one read of each row."""
-    ahead, total = lookahead(X), 0.0
-    for i in range(len(rows)):
-        row, upcoming = row_at(rows, i), row_at(rows, i + ahead)
-        factor = weights[i] * (dot(X, row, vector, centre, upcoming) + vector[d])
-        add_row(X, row, factor, sums, centre, upcoming)
-        total += factor
+    ahead, total = max(lookahead(X), QUAD), 0.0
+    for start in range(0, len(rows), QUAD):
+        quad, upcoming = quad_at(rows, start), quad_at(rows, start + ahead)
+        products = dot_quad(X, quad, vector, centre, upcoming)
+        for k in range(QUAD):
+            weight = weights[np.uint64(start + k)] if start + k < len(rows) else 0.0
+            four[k] = weight * (products[k] + vector[d])
+            total += four[k]
+        add_quad(X, quad, four, sums, centre, upcoming)
     sums[d] += total
 
 
 @Kernel
-def row_lengths(X: Rows, centre: Array, rows: Array, metric: Array, out: Output) -> None:
+def row_lengths(X: Rows, centre: Array, rows: Array, metric: Array | None, out: Output) -> None:
     """out[i] = sum(metric * x_i^2), without the intercept."""
     for i in range(len(rows)):
         out[i] = squared_norm(X, row_at(rows, i), metric, centre)
@@ -101,15 +105,21 @@ def copy_rows(X: Array, centre: Array, rows: Array, out: Output) -> None:
 # With many vectors, those of a CSR matrix lie column by column: a non-zero reads them together.
 
 
+@helper
+def _prefetch_columns(X: Rows, row: int, by_column: Array) -> None:
+    if by_column.size > CACHED_VALUES:
+        for k in stored(X, row):
+            for v in range(0, by_column.shape[1], WIDTH):
+                prefetch(by_column, np.int64(X[1][k]) * by_column.shape[1] + v)
+
+
 @Kernel
 def sparse_products(X: Rows, rows: Array, by_column: Array, out: Output) -> None:
     """out[i] = x_i @ by_column, whose last row is the intercept's."""
     data, indices, _ = X
     count = by_column.shape[1]
     for i in range(len(rows)):
-        for k in stored(X, row_at(rows, i + 1)):
-            for v in range(0, count, WIDTH):
-                prefetch(by_column, np.int64(indices[k]) * count + v)
+        _prefetch_columns(X, row_at(rows, i + 1), by_column)
         for v in range(0, count, WIDTH):
             total = load(by_column, (len(by_column) - 1) * count + v)
             for k in stored(X, row_at(rows, i)):
@@ -118,20 +128,28 @@ def sparse_products(X: Rows, rows: Array, by_column: Array, out: Output) -> None
 
 
 @Kernel
-def add_sparse_rows(X: Rows, rows: Array, factors: Array, squared: bool, by_column: Output) -> None:
-    """by_column += outer(x_i, factors[i]), or the same with x_i squared."""
+def add_sparse_rows(
+    X: Rows, rows: Array, factors: Array, is_squared: Array, by_column: Output, tile: Output
+) -> None:
+    """by_column[:, v] += factors[v, i] * x_i, with x_i squared where ``is_squared`` is one.
+
+    ``tile`` is scratch for the factors of a few rows.
+    """
     data, indices, _ = X
     count = by_column.shape[1]
-    for i in range(len(rows)):
-        for k in stored(X, row_at(rows, i + 1)):
+    for first in range(0, len(rows), len(tile)):
+        size = min(len(tile), len(rows) - first)
+        for v in range(len(factors)):
+            for i in range(size):
+                tile[i, v] = fence(factors[v, np.uint64(first + i)])
+        for i in range(size):
+            _prefetch_columns(X, row_at(rows, first + i + 1), by_column)
             for v in range(0, count, WIDTH):
-                prefetch(by_column, np.int64(indices[k]) * count + v)
-        for k in stored(X, row_at(rows, i)):
-            x, first = np.float64(data[k]), np.int64(indices[k]) * count
-            entry = splat(x * x if squared else x)
-            for v in range(0, count, WIDTH):
-                added = entry * load(factors, i * count + v)
-                store(by_column, first + v, load(by_column, first + v) + added)
+                own, flags = load(tile, i * count + v), load(is_squared, v)
+                for k in stored(X, row_at(rows, first + i)):
+                    x, at = splat(data[k]), np.int64(indices[k]) * count + v
+                    factor = own * where_less(splat(0.0), flags, x, splat(1.0))
+                    store(by_column, at, load(by_column, at) + factor * x)
 
 
 @Kernel
@@ -140,31 +158,49 @@ def add_sparse_gram(
     rows: Array,
     weights: Array,
     places: Array,
-    others: Array,
+    lines: Array,
     kept: Output,
     values: Output,
+    block: Output,
+    with_block: Output,
     gram: Output,
 ) -> None:
-    """gram[others[j], places[k]] += weights[i] * x_ij * x_ik, where neither is -1.
+    """Add weights[i] * x_ij * x_ik to line ``lines[j]`` of the sums, unless that is -1.
 
-    Of two columns that both have a place, only k <= j is added. The last of ``places``
-    and ``others`` is the intercept's. ``kept`` and ``values`` are scratch.
+    Column k goes to ``gram[:, places[k]]``, or nowhere if that is -1. Of two such columns, only
+    k <= j is added. A place of -2 - v stands for ``with_block[:, v]``, whose columns take one
+    vector instruction together. The last of ``places`` and ``lines`` is the intercept's, which
+    has no place in ``gram``. ``kept``, ``values`` and the zeros of ``block`` are scratch.
     """
     data, indices, _ = X
     for i in range(len(rows)):
-        count = n_before = 0
-        for k in stored(X, rows[i]):
-            kept[count], values[count] = places[indices[k]], weights[i] * data[k]
-            count += kept[count] >= 0
-        kept[count], values[count] = places[-1], weights[i]
-        count += places[-1] >= 0
-        for k in stored(X, rows[i]):
-            has_place = places[indices[k]] >= 0
-            n_before += has_place
-            _add_line(
-                gram, others[indices[k]], data[k], kept, values, n_before if has_place else count
-            )
-        _add_line(gram, others[-1], 1.0, kept, values, count)
+        row, weight, count, n_before = row_at(rows, i), weights[i], 0, 0
+        for k in stored(X, row):
+            place, value = places[indices[k]], weight * data[k]
+            kept[np.uint64(count)], values[np.uint64(count)] = place, value
+            block[np.uint64(-2 - place if place < -1 else len(block) - 1)] = value
+            count += place >= 0
+        block[np.uint64(-2 - places[-1] if places[-1] < -1 else len(block) - 1)] = weight
+        for k in stored(X, row) if count else range(np.uint64(0), np.uint64(0)):
+            place = places[indices[k]]
+            n_before += place >= 0
+            if place >= -1:
+                n_pairs = n_before if place >= 0 else count
+                _add_line(gram, lines[indices[k]], data[k], kept, values, n_pairs)
+        if places[-1] == -1:
+            _add_line(gram, lines[-1], 1.0, kept, values, count)
+        for v in range(0, with_block.shape[1], WIDTH):
+            lanes = load(block, v)
+            store(block, v, splat(0.0))
+            for k in stored(X, row):
+                _add_lanes(with_block, lines[indices[k]], v, splat(data[k]) * lanes)
+            _add_lanes(with_block, lines[-1], v, lanes)
+
+
+@helper
+def _add_lanes(sums: Array, line: int, v: int, lanes: Any) -> None:
+    if line >= 0:
+        store(sums, line * sums.shape[1] + v, load(sums, line * sums.shape[1] + v) + lanes)
 
 
 @helper
@@ -173,10 +209,8 @@ def _add_line(
 ) -> None:
     if line >= 0:
         sums = gram[np.uint64(line)]
-        for a in range(count):
-            sums[np.uint64(kept[a])] += values[a] * fence(
-                np.float64(factor)
-            )  # Scatters are slower.
+        for a in range(count):  # The fence keeps out scatters, which are slower.
+            sums[np.uint64(kept[a])] += values[a] * fence(np.float64(factor))
 
 
 @Kernel

@@ -174,7 +174,8 @@ def _prefetcher(locality: int) -> Any:
         """Ask for the cache line of one element. Any position is safe."""
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-            _ask_for(builder, _address(context, builder, signature, values), locality)
+            if isinstance(array, types.Array):  # `Ones` lie nowhere.
+                _ask_for(builder, _address(context, builder, signature, values), locality)
 
         return types.void(array, types.int64), generate
 

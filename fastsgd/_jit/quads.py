@@ -1,16 +1,28 @@
 """Operations on four rows at once, for passes in which the model stands still.
 
 Dense rows then share each load and store of a vector, and are read as four streams,
-which memory serves faster than one. CSR rows gain nothing, and take turns.
+which memory serves faster than one. Adjacent CSR rows of one length, as in a table of
+categories, share a loop. Other CSR rows take turns.
 """
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from fastsgd._jit.compilation import Array, helper
-from fastsgd._jit.lanes import WIDTH, lane_sum, load, padded_zeros, prefetch, splat, store
+from fastsgd._jit.lanes import (
+    WIDTH,
+    fence,
+    lane_sum,
+    load,
+    padded_zeros,
+    prefetch,
+    prefetch_near,
+    splat,
+    store,
+)
 from fastsgd._jit.rows import Rows, add_row, by_layout, dot, lanes_at, row_at, stored
+from fastsgd._jit.threads import CACHED_VALUES
 
 QUAD = 4
 Quad: TypeAlias = tuple[int, int, int, int]
@@ -49,7 +61,36 @@ def _dense_dot_quad(X: Rows, rows: Quad, vector: Array, centre: Array, upcoming:
     return lane_sum(s0), lane_sum(s1), lane_sum(s2), lane_sum(s3)
 
 
+@helper
+def _shared_length(X: Rows, rows: Quad) -> Any:
+    """Return the length of four rows if they are adjacent and equally long, and else zero."""
+    starts, (a, b, c, d) = X[2], rows
+    length = starts[a + 1] - starts[a]
+    are_alike = (b == a + 1) & (c == a + 2) & (d == a + 3) & (starts[c] - starts[b] == length)
+    are_alike &= (starts[d] - starts[c] == length) & (starts[d + 1] - starts[d] == length)
+    return np.uint64(length if are_alike else 0)
+
+
+@helper
+def _prefetch_adjacent(X: Rows, row: int, length: Any) -> None:
+    for k in range(np.int64(X[2][row]), np.int64(X[2][row]) + QUAD * np.int64(length), WIDTH):
+        prefetch_near(X[0], k)
+        prefetch_near(X[1], k)
+
+
 def _sparse_dot_quad(X: Rows, rows: Quad, vector: Array, centre: Array, upcoming: Quad) -> Factors:
+    data, indices, _ = X
+    length = _shared_length(X, rows)
+    if length:
+        _prefetch_adjacent(X, upcoming[0], length)
+        s0 = s1 = s2 = s3 = t0 = t1 = t2 = t3 = 0.0  # Two sums in turn give the bits of `dot`.
+        for a in stored(X, rows[0]):
+            b, c, d = a + length, a + length + length, a + length + length + length
+            s0, t0 = t0, s0 + data[a] * fence(vector[indices[a]])
+            s1, t1 = t1, s1 + data[b] * fence(vector[indices[b]])
+            s2, t2 = t2, s2 + data[c] * fence(vector[indices[c]])
+            s3, t3 = t3, s3 + data[d] * fence(vector[indices[d]])
+        return s0 + t0, s1 + t1, s2 + t2, s3 + t3
     return (
         dot(X, rows[0], vector, None, upcoming[0]),
         dot(X, rows[1], vector, None, upcoming[1]),
@@ -71,6 +112,17 @@ def _dense_add_quad(
 def _sparse_add_quad(
     X: Rows, rows: Quad, factors: Array, vector: Array, centre: Array, upcoming: Quad
 ) -> None:
+    data, indices, _ = X
+    length = _shared_length(X, rows)
+    if length:
+        f0, f1, f2, f3 = factors[0], factors[1], factors[2], factors[3]
+        for a in stored(X, rows[0]):
+            b, c, d = a + length, a + length + length, a + length + length + length
+            vector[indices[a]] += f0 * data[a]
+            vector[indices[b]] += f1 * data[b]
+            vector[indices[c]] += f2 * data[c]
+            vector[indices[d]] += f3 * data[d]
+        return
     for k in range(QUAD):
         add_row(X, rows[k], factors[k], vector, None, upcoming[k])
 
@@ -94,8 +146,9 @@ def _sparse_add_quad_moments(
     data, indices, _ = X
     for k in range(QUAD):
         factor, weight = factors[k], factors[QUAD + k]
-        for entry in stored(X, rows[k]):
-            prefetch(sums, 4 * np.int64(indices[entry]))
+        if sums.size > CACHED_VALUES:
+            for entry in stored(X, rows[k]):
+                prefetch(sums, 4 * np.int64(indices[entry]))
         for entry in stored(X, rows[k]):
             x, column = np.float64(data[entry]), sums[indices[entry]]
             column[0], column[1], column[2] = (

@@ -6,8 +6,9 @@ row is always read as stored. `dot` and `add_row` each prefetch half of the row
 ``upcoming``, so that memory is kept busy through both.
 """
 
+import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numba import types
@@ -31,6 +32,15 @@ Rows: TypeAlias = Any
 
 _SHORT_ROW = 3 * WIDTH  # entries
 _ONE, _TWO = np.uint64(1), np.uint64(2)  # Unsigned plus signed would be signed.
+
+
+class Ones(NamedTuple):
+    """Stands for the data of a CSR matrix that stores only ones. It saves two bytes in three."""
+
+
+@overload(operator.getitem, jit_options=HELPER_FLAGS, strict=False)
+def _one_at(data: Any, _: Any) -> Any:
+    return (lambda data, _: 1.0) if getattr(data, "instance_class", None) is Ones else None
 
 
 def by_layout(dense: Callable[..., Any], sparse: Callable[..., Any]) -> Any:
@@ -170,7 +180,7 @@ def _sparse_squared_norm(X: Rows, row: int, metric: Array | None, centre: Array 
     data, indices, _ = X
     total = 0.0
     for k in stored(X, row):
-        total += np.float64(data[k]) ** 2 * (1.0 if metric is None else metric[indices[k]])
+        total += np.float64(data[k]) ** 2 * (1.0 if metric is None else fence(metric[indices[k]]))
     return total
 
 

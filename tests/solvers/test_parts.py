@@ -59,6 +59,27 @@ def test_a_design_acts_like_its_matrix(seed, n, d, count, sparse):
         assert_allclose(found, expected, atol=1e-10)
 
 
+@pytest.mark.bounds
+@pytest.mark.parametrize("n_numbers", [0, 3, 11])
+@pytest.mark.parametrize("n_columns", [5, 32, 33, 150])
+def test_numbers_beside_levels_give_the_same_products(n_numbers, n_columns):
+    generator, n = np.random.default_rng(n_columns), 103
+    levels = [np.eye(size)[generator.integers(size, size=n)] for size in (2, 40, 110)]
+    X = np.hstack([levels[0], generator.normal(size=(n, n_numbers)), *levels[1:]])
+    X[50, :5] = 0.0  # One row is shorter than its neighbours.
+    design, A = SparseDesign(as_matrix(sp.csr_array(X))), np.c_[X, np.ones(n)]
+    assert design.is_binary == (n_numbers == 0)
+    weights, vector = generator.random(n), generator.normal(size=A.shape[1])
+    rows, gram = np.arange(n), (A.T * weights) @ A
+    assert_allclose(design.multiplier(vector[None])(slice(0, n))[0], A @ vector, atol=1e-10)
+    assert_allclose(design.gram_product(slice(0, n), weights, vector), gram @ vector, atol=1e-10)
+    assert_allclose(design.lengths(rows, np.full(A.shape[1], 2.0)), 2 * np.sum(A**2, axis=1))
+    for columns in (np.arange(n_columns), np.r_[4 : n_columns + 1, X.shape[1]]):
+        assert_allclose(design.gram(rows, weights, columns, True), gram[columns], atol=1e-10)
+        among = gram[np.ix_(columns, columns)]
+        assert_allclose(design.gram(rows, weights, columns, False), among, atol=1e-10)
+
+
 @pytest.mark.parametrize("name", RAMPS)
 @pytest.mark.parametrize("height", [0.2, 1e-3, 1e-12])
 def test_a_barrier_is_smooth_and_its_gap_bounds_what_it_hides(name, height):

@@ -43,8 +43,8 @@ class Unsmoothed:
 
     is_primal_dual = False
 
-    def __init__(self, objective: Objective, baseline: Baseline) -> None:
-        self._objective, self._baseline = objective, baseline
+    def __init__(self, objective: Objective, baseline: Baseline, is_long: bool) -> None:
+        self._objective, self._baseline, self._is_long = objective, baseline, is_long
 
     def first(self, datafit: Datafit) -> Datafit:
         return datafit
@@ -71,7 +71,8 @@ class Unsmoothed:
         """
         if point.datafit.loss.constant_hessian:
             return True
-        if point.snapshot.margins is None and not self.has_lost_curvature(point, before):
+        are_passes_dear = self._is_long or point.snapshot.margins is None
+        if are_passes_dear and not self.has_lost_curvature(point, before):
             return True
         (*_, fleeting, whole, _), hidden = yield from self._after_step(point, step)
         # Without a finite optimum the decrement falls for ever; past a far-out row it rises again.
@@ -238,10 +239,12 @@ class CentralPath(Unsmoothed):
         return bool(gap + clipped + step.decrement_bound <= allowed and not n_far)
 
 
-def smoothing_for(objective: Objective, baseline: Baseline, datafit: Datafit) -> Unsmoothed:
-    loss = datafit.loss
+def smoothing_for(
+    objective: Objective, baseline: Baseline, datafit: Datafit, is_long: bool
+) -> Unsmoothed:
+    loss, given = datafit.loss, (objective, baseline, is_long)
     if loss.ramps:
-        return CentralPath(objective, baseline)
+        return CentralPath(*given)
     if loss.constant_hessian or not isinstance(datafit, Envelope):
-        return Unsmoothed(objective, baseline)
-    return (Multipliers if loss.has_kinks else Damped)(objective, baseline)
+        return Unsmoothed(*given)
+    return (Multipliers if loss.has_kinks else Damped)(*given)

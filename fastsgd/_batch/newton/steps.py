@@ -104,10 +104,12 @@ class LinearSteps:
     ) -> Task[Step]:
         """Iterate until the fit is shown to be done, the step is good, or the budget is spent."""
         solver = ConjugateGradients(self._objective, point, preconditioner)
+        # The next gradient of a quadratic is the residual. Any other loss needs some room.
+        share = 1.0 if point.datafit.loss.constant_hessian else 0.5
         while True:
             found, left = solver.decrement, solver.bound_on_the_rest()
             shows_done = found + left <= small_enough(0.0)
-            is_needed, is_last = found > small_enough(0.0), left <= small_enough(found / 2) / 2
+            is_needed, is_last = found > small_enough(0.0), left <= share * small_enough(found / 2)
             if shows_done or not left:
                 break
             if is_needed and (is_last or self._is_good_step(point, solver, preconditioner, left)):

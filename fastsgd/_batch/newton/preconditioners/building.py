@@ -17,7 +17,7 @@ from fastsgd._batch.newton.preconditioners.sampling import (
     output_blocks,
 )
 from fastsgd._batch.newton.preconditioners.woodbury import RowProducts, Woodbury
-from fastsgd._batch.plan import Kind, preconditioner_for
+from fastsgd._batch.plan import Kind, preconditioner_for, subsample_rows
 from fastsgd._design.dataset import SMALLEST
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.objective import CurvatureMoments, Iterate, Objective
@@ -50,9 +50,7 @@ class Builder:
             and isinstance(lent := lender.kept, Cholesky)
             and not lent.root.nearly_singular
         ):
-            self.kept = Cholesky(
-                lent.moments, self._objective.penalty, lent.coordinates, lent.root, False
-            )
+            self.kept = lent.as_estimate()
             self._shared.gram = lender._shared.gram
 
     def improve(self, failed: Preconditioner) -> None:
@@ -75,9 +73,11 @@ class Builder:
             built, self._is_building = None, True  # Two at once would double the memory.
             built = yield from self._build(point.snapshot, point.moments)
             self._is_building = False
-        # On sparse rows a sample costs several passes, and a step corrects it in any case.
-        keep |= built.sampled and self._costs.sparse and self._costs.suits_svrg
         if keep or built.outlasts_a_step or point.datafit.loss.constant_hessian:
+            self.kept = built
+        elif self._costs.sparse and isinstance(built, Cholesky) and subsample_rows(self._costs):
+            self.kept = built.as_estimate()  # It cost several passes, and the model is near.
+        elif self._costs.sparse and built.sampled and self._costs.suits_svrg:
             self.kept = built
         return built
 

@@ -29,6 +29,10 @@ class Cholesky(Preconditioner):
         self.coordinates, self.root, self.exact, self.sampled = coordinates, root, exact, not exact
         self.n_entries, self.is_precise = len(coordinates) ** 2, exact and not root.nearly_singular
 
+    def as_estimate(self) -> "Cholesky":
+        """Return the same factor, for a Hessian of other rows or at another model."""
+        return Cholesky(self.moments, self._penalty, self.coordinates, self.root, False)
+
     def solve(self, gradient: Array) -> Array:
         move = np.zeros(gradient.size)
         move[self.coordinates] = self.root.to_move(

@@ -39,9 +39,8 @@ class CholeskyRoot:
     def whiten(self, gradient: Array) -> Array:
         """Return a with a' a = g' P^-1 g, for one gradient or a column each."""
         if gradient.ndim == 2:
-            return blas.dtrsm(
-                1.0, self.matrix(), gradient * self.scale[:, None], trans_a=1, overwrite_b=True
-            )
+            scaled = np.multiply(gradient.T, self.scale, order="F")  # Long columns solve faster.
+            return blas.dtrsm(1.0, self.matrix(), scaled, side=1, overwrite_b=True).T
         return blas.dtpsv(self._size, self._packed, gradient * self.scale, trans=1)
 
     def to_move(self, whitened: Array) -> Array:

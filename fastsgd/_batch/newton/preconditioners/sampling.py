@@ -82,10 +82,11 @@ def drawn(scores: Array, size: float, generator: np.random.Generator) -> tuple[A
     """Keep about ``size`` places, by chances in proportion to the scores but at most one."""
     chances = scores * (size / scores.sum())
     for _ in range(3):  # What the certain places cannot use goes to the others.
-        certain = chances >= 1
-        if not certain.any() or certain.all():
+        n_certain = np.count_nonzero(chances >= 1)
+        others = np.minimum(chances, 1.0, out=chances).sum() - n_certain
+        if not (n_certain and others > 0):
             break
-        chances *= max((size - np.count_nonzero(certain)) / chances[~certain].sum(), 1.0)
+        chances *= max((size - n_certain) / others, 1.0)
     kept = np.flatnonzero(generator.random(len(scores)) < chances)
     return kept, np.maximum(1 / chances[kept], 1.0)
 
@@ -183,16 +184,18 @@ def hessian_in_basis(
 ) -> Array:
     """Return B H B' on all rows, for moves B. It keeps twice the digits of a Gram matrix.
 
-    Rows whose margins change by no more than ``negligible`` are left out.
+    Rows whose margins change by no more than ``negligible`` are left out. One random mix of the
+    moves finds the others (Freivalds, 1977). If the moves only trade the levels of a category for
+    the intercept, there are none.
     """
     count, n_outputs, width = basis.shape
     multiply, hessian = table.design.multiplier(basis.reshape(-1, width)), np.zeros((count, count))
+    mix = table.design.multiplier(np.tensordot(table.generator().normal(size=count), basis, 1))
     step, n_rows = _SLICE_MARGINS // (count * n_outputs) + 1, table.design.n_rows
     for start in range(0, n_rows, step):
-        changes = multiply(slice(start, min(start + step, n_rows)))
-        moved = np.flatnonzero(np.abs(changes).max(axis=0) > negligible)
-        if len(moved):
-            changes = changes[:, moved].reshape(count, n_outputs, -1)
-            slopes = snapshot.datafit.times(snapshot.curvatures_of(table, start + moved), changes)
+        moved = np.abs(mix(slice(start, min(start + step, n_rows)))).max(axis=0) > negligible
+        if len(rows := start + np.flatnonzero(moved)):
+            changes = multiply(rows).reshape(count, n_outputs, -1)
+            slopes = snapshot.datafit.times(snapshot.curvatures_of(table, rows), changes)
             hessian += slopes.reshape(count, -1) @ changes.reshape(count, -1).T
     return hessian
