@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fastsgd._batch.costs import Costs
+from fastsgd._batch.interior_point.wide import wide_optimum
 from fastsgd._batch.least_squares import Solved, least_squares
 from fastsgd._batch.newton.loop import Newton
 from fastsgd._batch.newton.preconditioners.base import inverse_or_zero
@@ -17,7 +18,7 @@ from fastsgd._batch.newton.smoothing import smoothing_for
 from fastsgd._batch.newton.steps import LinearSteps
 from fastsgd._batch.newton.warm_start import averaged_sgd, sampled_rows
 from fastsgd._batch.options import AutomaticOptions, Method, Verdict
-from fastsgd._batch.plan import Plan, select, subsample_rows
+from fastsgd._batch.plan import Plan, second_order_method, select, subsample_rows
 from fastsgd._batch.sdca.assembly import SDCAAssembly, SDCAThenNewton
 from fastsgd._batch.sdca.metric import unpenalised_columns
 from fastsgd._design.dataset import LARGEST, SMALLEST, Dataset
@@ -92,13 +93,12 @@ class Assembly:
 
         ``duals`` are those that the solver of a like problem on the same rows ended with.
         """
-        has_fixed_intercept = (
-            start is not None and not self._problem.fit_intercept and start[:, -1].any()
-        )
-        if self._solved_at_once and not has_fixed_intercept:
+        if start is not None and not self._problem.fit_intercept and start[:, -1].any():
+            return (yield from self.newton(k, start))  # Only it holds an intercept where it is.
+        if self._solved_at_once:
             return self._solved_at_once[k]
-        if self.plan.method is not Method.SDCA or has_fixed_intercept:
-            return (yield from self.newton(k, start))
+        if self.plan.method is not Method.SDCA:
+            return (yield from self._second_order(k, start, self.plan.method))
         if not self._sdca.can_run:  # Newton's method can handle such values, or explain them.
             return (yield from self.newton(k, start))
         tolerance = yield from self._tolerance(k, None)
@@ -110,7 +110,15 @@ class Assembly:
                 self._constant_model(k), tolerance.constant_loss, 0.0, None, curvature, Method.SDCA
             )
         sdca = yield from self._sdca.solver(k, self._datafit(k), tolerance, start, duals)
-        return SDCAThenNewton(sdca, self.plan.most_passes, self.costs, partial(self.newton, k))
+        fallback = partial(self._second_order, k, method=second_order_method(self.costs))
+        return SDCAThenNewton(sdca, self.plan.most_passes, self.costs, fallback)
+
+    def _second_order(self, k: int, start: Array | None, method: Method) -> Task[Newton | Solved]:
+        if method is Method.INTERIOR_POINT:
+            tolerance = yield from self._tolerance(k, None)
+            if solved := wide_optimum(self.objective, self._datafit(k), tolerance, start):
+                return solved
+        return (yield from self.newton(k, start))
 
     @cached_property
     def _sdca(self) -> SDCAAssembly:

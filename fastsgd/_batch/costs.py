@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fastsgd._batch import tuning
+from fastsgd._batch.interior_point.saddle import has_bounded_slopes
 from fastsgd._batch.sdca.group_kernel import LANES
 from fastsgd._jit.lanes import WIDTH
 from fastsgd._objective.penalty import Problem
@@ -52,6 +53,11 @@ class Costs:
         products = self.n_rows * self.gram_row(self.width, self.width + self.n_outputs)
         is_small = products + _factor(self.width) < tuning.STEP_PASSES * tuning.ROUND
         return is_ridge and is_small and self.in_memory and not self.sparse
+
+    @property
+    def suits_interior_point(self) -> bool:
+        is_wide = self.n_rows < min(self.width, tuning.MOST_FACTORED // 2) and self.in_memory
+        return is_wide and self.problem.penalty.has_l1 and has_bounded_slopes(self.problem)
 
     @property
     def suits_groups(self) -> bool:

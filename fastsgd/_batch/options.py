@@ -11,6 +11,7 @@ class Method(StrEnum):
     SVRG = "svrg"
     NEWTON_CG = "newton-cg"
     PROXIMAL_NEWTON = "proximal newton"
+    INTERIOR_POINT = "interior point"
     SDCA = "sdca"
 
 

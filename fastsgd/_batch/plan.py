@@ -41,13 +41,17 @@ def select(costs: Costs, scales: Callable[[], tuple[Array, float]]) -> Plan:
         trial_passes = _trial_share(costs) * affordable_passes
         if passes < math.inf and trial_passes > tuning.SDCA_PASSES:
             return Plan(Method.SDCA, dominant, trial_passes)
+    return Plan(second_order_method(costs))
+
+
+def second_order_method(costs: Costs) -> Method:
     if not costs.problem.penalty.is_smooth:
-        return Plan(Method.PROXIMAL_NEWTON)
+        return Method.INTERIOR_POINT if costs.suits_interior_point else Method.PROXIMAL_NEWTON
     if preconditioner_for(costs, costs.first_budget)[0] is not Kind.CHOLESKY:
-        return Plan(Method.NEWTON_CG)
+        return Method.NEWTON_CG
     if costs.sample_rows(costs.n_coupled * costs.width) > costs.n_rows:
-        return Plan(Method.NEWTON)
-    return Plan(Method.SVRG if costs.suits_minibatches else Method.NEWTON_CG)
+        return Method.NEWTON
+    return Method.SVRG if costs.suits_minibatches else Method.NEWTON_CG
 
 
 def _trial_share(costs: Costs) -> float:

@@ -9,7 +9,7 @@ from fastsgd._objective.objective import Iterate
 
 EPSILON = float(np.finfo(np.float64).eps)
 SUM_ERROR = 8 * EPSILON  # the relative rounding error of a sum of losses
-_LEAST_GAIN = 0.01  # of the typical loss. The constant model may be the best, and gain nothing.
+LEAST_GAIN = 0.01  # of the typical loss. The constant model may be the best, and gain nothing.
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Tolerance:
         scale = abs(objective)
         if (gain := self.constant_loss - objective) < scale:
             # Pure noise gains ``freedom`` times the loss, so less is not worth resolving.
-            least_gain = max(self.freedom, _LEAST_GAIN) * self.baseline.typical_loss
+            least_gain = max(self.freedom, LEAST_GAIN) * self.baseline.typical_loss
             scale = min(scale, max(gain, least_gain))
         return self.tol * scale
 

@@ -90,6 +90,42 @@ def test_small_wide_table_of_nearly_equal_raw_columns():
     assert outcome.is_fine
 
 
+@pytest.mark.parametrize("tol", [1e-4, 1e-8])
+@pytest.mark.parametrize("l2", [0.0, 1e-3])
+@pytest.mark.parametrize("loss", ["hinge", "quantile", "huber", "epsilon_insensitive"])
+def test_interior_point_on_a_wide_table(loss, l2, tol):
+    X, y = plain_table(40, 300)
+    weights = np.arange(40.0) % 4
+    y = np.sign(y - np.median(y)) if loss == "hinge" else y
+    task = Task(X, y, loss, 1e-2, l2, weights, fit_intercept=loss != "huber")
+    model = fit(task, tol=tol)
+    assert model.solver_ == "interior point"
+    assert task.excess(model) <= tol
+    assert np.count_nonzero(model.coef_) <= (100 if l2 else 30)
+
+
+def test_interior_point_keeps_collinear_unpenalised_weights_small():
+    X, y = plain_table(60, 400)
+    X[:, :3], factors = np.eye(3)[np.arange(60) % 3], np.arange(400) >= 3
+    model = SGDRegressor("quantile", penalty="l1", alpha=0.05, penalty_factor=1.0 * factors)
+    assert model.fit(X, y).solver_ == "interior point"
+    assert np.abs(model.coef_[:3]).max() < np.ptp(y)
+    X[7, 200] = np.nan
+    with pytest.raises(ValueError, match="NaN"):
+        model.fit(X, y)
+
+
+def test_multinomial_lasso_on_a_sparse_stream():
+    generator = np.random.default_rng(0)
+    levels = generator.integers(300, size=900)
+    X, y = sp.csr_array(np.eye(300)[levels]), (levels + (generator.random(900) < 0.3)) % 3
+    model = SGDClassifier("multinomial", penalty="elasticnet", alpha=2e-3, l1_ratio=0.5, tol=1e-12)
+    model.fit_stream(lambda: [(X[:400], y[:400]), (X[400:], y[400:])])
+    slopes = (model.predict_proba(X) - np.eye(3)[y]).T @ X / 900 / 1e-3 + model.coef_
+    expected = np.where(model.coef_, -np.sign(model.coef_), np.clip(slopes, -1, 1))
+    assert_allclose(slopes, expected, atol=1e-4)
+
+
 @pytest.mark.parametrize("alpha", [1e-4, 0.1])
 def test_wide_raw_table_with_a_kink(alpha):
     X, y = raw_table(90, 600)

@@ -115,7 +115,7 @@ class IterativePath:
     def _solver(self, assembly: Assembly, k: int, last: _Solution | None) -> Task[ProblemSolver]:
         # Folds cannot share the sweeps of SDCA. On dense rows that outweighs its speed.
         may_sweep = assembly.dataset.sparse or assembly.costs.problem.loss.is_piecewise
-        if may_sweep and assembly.plan.method is Method.SDCA:
+        if may_sweep and assembly.plan.method in (Method.SDCA, Method.INTERIOR_POINT):
             return assembly.solver(k, last and last.model, last and last.duals)
         return assembly.newton(k, last and last.start_in(assembly))
 

@@ -76,7 +76,7 @@ class SDCAThenNewton:
     """SDCA, until it stalls or has used its passes. It has the attributes of the one that runs."""
 
     def __init__(
-        self, sdca: Any, most_passes: float, costs: Costs, newton: Callable[..., Task[Newton]]
+        self, sdca: Any, most_passes: float, costs: Costs, newton: Callable[..., Task[Any]]
     ) -> None:
         self._running, self._newton, self._costs = sdca, newton, costs
         self._most_passes, self._epochs_left = most_passes, _MOST_SDCA_EPOCHS
