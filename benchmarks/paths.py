@@ -16,7 +16,13 @@ from scipy.signal import lfilter
 from sklearn.base import clone, is_classifier
 from sklearn.datasets import load_iris
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LassoCV, LogisticRegressionCV, RidgeCV, SGDClassifier
+from sklearn.linear_model import (
+    LassoCV,
+    LogisticRegressionCV,
+    QuantileRegressor,
+    RidgeCV,
+    SGDClassifier,
+)
 from sklearn.metrics import log_loss, mean_squared_error
 from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.preprocessing import StandardScaler, scale
@@ -29,8 +35,9 @@ from benchmarks.support.objective import Array
 from benchmarks.support.sizes import rows
 from fastsgd import SGDClassifierCV, SGDRegressor, SGDRegressorCV
 
-# "Fashion" takes two minutes.
-_SPEED_UPS = {"LassoCV": 5, "RidgeCV": 2, "Fashion": 3, "pooled Fashion": 3}
+_ALL_CLASSES = "pooled Fashion, all classes"
+# "Fashion" and all classes take minutes.
+_SPEED_UPS = {"LassoCV": 5, "RidgeCV": 2, "Fashion": 3, "pooled Fashion": 3, _ALL_CLASSES: 3}
 _SHIRT = 6  # the hardest class
 _TIGHT = 1e-14
 _LASSO_SEARCHES = {
@@ -66,13 +73,14 @@ class _Match(NamedTuple):
 
 
 def _on_images(case: str) -> tuple[Any, Any, Array, Array, int]:
-    """Shirts against the rest, from all pixels or from the means of squares of four."""
+    """Shirts or all classes, from all pixels or from the means of squares of four."""
     pixels, labels = corpora.fashion()
     if case != "Fashion":
         pixels = pixels.reshape(-1, 14, 2, 14, 2).mean(axis=(2, 4)).reshape(len(labels), -1)
-    y, n_rows = labels == _SHIRT, len(labels) * 11 // 12
+    loss, y = ("multinomial", labels) if case == _ALL_CLASSES else ("log_loss", labels == _SHIRT)
+    n_rows = len(labels) * 11 // 12
     Cs = np.geomspace(1e-4, 1e4, 10)  # the peer's default
-    ours = SGDClassifierCV("log_loss", alphas=1 / (Cs * n_rows * 0.8), random_state=0)
+    ours = SGDClassifierCV(loss, alphas=1 / (Cs * n_rows * 0.8), random_state=0)
     peer = LogisticRegressionCV(Cs=Cs, scoring="neg_log_loss")
     return ours, peer, scale(pixels.astype(float)), y, n_rows
 
@@ -111,7 +119,7 @@ def _match(case: str) -> _Match:
         warnings.simplefilter("ignore", FutureWarning)
         peer_seconds = min(timed(peer.fit, *training)[0] for _ in range(2 - is_long))
     clone(ours).fit(X[:2000, ::10], y[:2000])  # Loads the compiled kernels.
-    (seconds,) = best_seconds(lambda: ours.fit(*training), repeats=1 if case == "Fashion" else 2)
+    (seconds,) = best_seconds(lambda: ours.fit(*training), repeats=2 - is_long)
     losses = [_test_loss(model, *test) for model in (ours, peer)]
     note = "{:.6g} / {:.6g}".format(*losses)
     return _Match(ratio(peer_seconds, seconds), Figure(100 * (losses[0] / losses[1] - 1), note))
@@ -167,6 +175,21 @@ def track_lasso_search(case: str) -> Figure:
     # Its losses leave out the constant y^2 / 2.
     difference = np.abs(1 + (theirs["losses"] + np.mean(y**2) / 2) / ours.cv_scores_.mean(axis=1))
     return Figure(figure, f"{figure.note}; held-out losses within {difference.max():.1%}")
+
+
+@tracker("ratio", dict.fromkeys(("1e-2", "1e-4"), Target(1)))
+def track_wide_quantile_lasso(case: str) -> Figure:
+    """The median under L1 on 200x1500, at an alpha: the time of `QuantileRegressor` / ours"""
+    X, y = _wide_table(rows(200), 1500, "all")
+    theirs = QuantileRegressor(alpha=float(case))
+    ours = SGDRegressor("quantile", penalty="l1", alpha=float(case))
+    figure = ratio(*best_seconds(lambda: theirs.fit(X, y), lambda: ours.fit(X, y), repeats=2))
+    exact, reached = (
+        np.mean(np.abs(y - m.predict(X))) / 2 + m.alpha * np.abs(m.coef_).sum()
+        for m in (theirs, ours)
+    )
+    excess = reached / exact - 1
+    return Figure(figure * (excess <= ours.tol), f"{figure.note}; excess {excess:.0e}")
 
 
 def _glum(X: Array, y: Array) -> tuple[Array, Array]:

@@ -144,8 +144,25 @@ class Costs:
     def cholesky(self, n_columns: int) -> float:
         if n_columns > tuning.MOST_FACTORED:
             return math.inf
-        rows = min(self.sample_rows(n_columns), self.n_rows)
-        return rows * self.gram_row(n_columns, n_columns / 2) + _factor(n_columns)
+        return min(self._grams(n_columns)) + _factor(n_columns)
+
+    def pair_rows(self, n_columns: int, growth: float) -> float:
+        """Return how many rows each pair of classes gets, if that is the cheaper way. Else inf."""
+        at_once, by_pairs = self._grams(n_columns, growth)
+        return (
+            tuning.SAMPLE_ROWS_PER_COLUMN * self.width * growth if by_pairs < at_once else math.inf
+        )
+
+    def _grams(self, n_columns: int, growth: float = 1.0) -> tuple[float, float]:
+        """A Hessian as one product, and that of all classes as a product for each pair."""
+        rows, width = min(self.sample_rows(n_columns, growth), self.n_rows), self.width
+        at_once = rows * self.gram_row(n_columns, n_columns / 2)
+        is_whole = n_columns >= self.n_coupled * (width - 1) > width
+        if self.sparse or not (is_whole and self.in_memory):
+            return at_once, math.inf
+        product = tuning.SAMPLE_ROWS_PER_COLUMN * width * growth * self.gram_row(width, width / 2)
+        pair = product + 2 * self.n_rows * tuning.ROW + tuning.ROUND
+        return at_once, self.n_coupled * (self.read + pair * (self.n_coupled - 1) / 2)
 
     def partial_cholesky(self, n_columns: int) -> float:
         entries = n_columns * self.width

@@ -116,7 +116,8 @@ class Dataset:
         self.columns = np.flatnonzero(statistics.occupied) if compact else None
         has_offset = statistics.relative_range < 2 / _OFFSET_IN_SPREADS
         self.origin = offsets = np.where(has_offset | (not self.sparse), statistics.median, 0.0)
-        self.rounding, self.n_full = statistics.rounding, np.count_nonzero(statistics.median)
+        self.rounding = statistics.rounding
+        self.n_full = int(np.count_nonzero(statistics.median))  # sparse columns that all rows have
         # Only a pass can tell for sure. A sample's range is well within ten standard deviations.
         self.may_have_constants = bool(np.any(statistics.relative_range < 10 * self.rounding))
         self._offsets, self._whole_centre = self.kept(offsets), offsets * fit_intercept

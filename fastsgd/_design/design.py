@@ -269,7 +269,7 @@ class SparseDesign(Design):
         places = np.full(self.width, -1, np.int32)
         places[columns] = np.arange(len(columns))
         lines = np.arange(self.width, dtype=np.int32) if against_all else places.copy()
-        places[columns[in_block]] = -2 - np.arange(n_block := np.count_nonzero(in_block))
+        places[columns[in_block]] = -2 - np.arange(n_block := int(in_block.sum()))
         gram = np.zeros((self.width if against_all else len(columns), len(columns)))
         with_block = padded_zeros(len(gram), n_block)
         scratch = np.empty(len(columns) + 1, np.int32), np.empty(len(columns) + 1)

@@ -9,7 +9,9 @@ from numpy.testing import assert_allclose
 
 from benchmarks.oracles import Task
 from fastsgd._batch.newton.preconditioners.cholesky import PartialCholesky
+from fastsgd._batch.newton.preconditioners.coupled import coupled_block
 from fastsgd._batch.newton.preconditioners.roots import root_of
+from fastsgd._batch.newton.preconditioners.sampling import Sampling
 from fastsgd._batch.newton.proximal_kernels import drop_columns
 from fastsgd._design.design import DenseDesign, SparseDesign
 from fastsgd._design.sources import StreamSource
@@ -19,7 +21,7 @@ from fastsgd._objective.datafit import Barrier, Multinomial
 from fastsgd._objective.objective import CurvatureMoments
 from fastsgd._objective.passes import Job, run
 from fastsgd._objective.penalty import Penalty
-from fastsgd._objective.requests import Margins
+from fastsgd._objective.requests import Margins, Snapshot
 from fastsgd.losses import CLASSIFICATION_LOSSES, MULTINOMIAL, REGRESSION_LOSSES, get_loss
 
 RAMPS = [
@@ -78,6 +80,24 @@ def test_numbers_beside_levels_give_the_same_products(n_numbers, n_columns):
         assert_allclose(design.gram(rows, weights, columns, True), gram[columns], atol=1e-10)
         among = gram[np.ix_(columns, columns)]
         assert_allclose(design.gram(rows, weights, columns, False), among, atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("sparse", "pair_rows"), [(False, np.inf), (True, np.inf), (False, 1e12), (False, 300)]
+)
+def test_each_way_to_the_multinomial_hessian(sparse, pair_rows):
+    generator, n, d = np.random.default_rng(0), 2000, 120 if sparse else 3
+    X = np.eye(d)[generator.integers(d, size=n)] * generator.normal(size=(n, 1))
+    X[0], A = 1.0, np.ones((n, d + 1))
+    A[:, :d], p = X, generator.dirichlet(np.ones(4), n)
+    design = SparseDesign(as_matrix(sp.csr_array(X))) if sparse else DenseDesign(X, np.zeros(d))
+    bends = (np.eye(4) * p[:, None] - p[:, None] * p[..., None]) / n
+    hessian = np.block([[A.T * bends[:, k, m] @ A for m in range(4)] for k in range(4)])
+    snapshot = Snapshot(Multinomial(None, 0, 1 / n), np.zeros((4, d + 1)), curvatures=p.T / n)
+    moments = CurvatureMoments(*[hessian.diagonal().reshape(4, -1)] * 2)
+    given = Sampling(np.inf, n, True, (0,)), pair_rows, np.arange(len(hessian))
+    block = coupled_block(snapshot, moments, *given, table_of(np.zeros(n), design))
+    assert_allclose(block, hessian, atol=0.02 if pair_rows < n else 1e-12)
 
 
 @pytest.mark.parametrize("name", RAMPS)

@@ -83,7 +83,7 @@ class SaddlePoints:
         self._low, self._high, self._softness = np.repeat(shapes, counts, axis=0).T.copy()
 
     def _solver(self, of_columns: Array, of_rows: Array) -> Solve:
-        """Return how to solve (diag(of_columns) + X' diag(of_rows) X) move = -slopes - X' shifts."""
+        """Factor to solve (diag(of_columns) + X' diag(of_rows) X) move = -slopes - X' shifts."""
         hessians = (self.X.T * of_rows[:, None]) @ self.X
         diagonals = np.einsum("bjj->bj", hessians)
         diagonals += of_columns
@@ -156,7 +156,7 @@ class SaddlePoints:
         )
 
     def with_zeros(self, batch: Batch) -> Array:
-        """Of a weight's L1 term and its slope's room, one vanishes. Zero it if it is the smaller."""
+        """Of a weight's L1 term and its slope's room, the smaller is about to vanish."""
         weights, terms = batch.weights.copy(), slice(self._of_rows, None)
         sizes = batch.gains[:, terms] * np.abs(weights[:, self._lasso])
         rooms = batch.slacks[..., terms].min(axis=1) * self.objectives(batch, weights)[:, None]

@@ -2,21 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fastsgd._batch import tuning
 from fastsgd._batch.assembly import Assembly, ProblemSolver
-from fastsgd._batch.newton.preconditioners.base import Preconditioner
-from fastsgd._batch.newton.preconditioners.building import Builder
 from fastsgd._batch.options import AutomaticOptions, Method, Verdict
 from fastsgd._batch.path.folds import Fold, outputs_by_loss
+from fastsgd._batch.path.sharing import SharedSample, share
 from fastsgd._batch.sdca.group_kernel import LANES
 from fastsgd._design.dataset import Dataset
 from fastsgd._jit.compilation import Array
-from fastsgd._objective.objective import CurvatureMoments, Iterate
+from fastsgd._objective.objective import Iterate
 from fastsgd._objective.passes import Task, run
 from fastsgd._objective.penalty import Penalty, Problem
 from fastsgd._objective.requests import Snapshot
@@ -24,11 +22,6 @@ from fastsgd.losses import Loss
 
 # From some training rows to their problem at an alpha of one: column spreads differ by fold.
 ProblemOf: TypeAlias = Callable[[Dataset], Problem]
-
-_MOST_KEPT_ENTRIES = 1 << 22  # Every output may hold a sample of this size.
-_SHARED_GROWTH = 6.0  # A sample that serves five folds and the whole can be so much larger.
-_STALE = 1.15  # It is drawn again once the Hessian's diagonal has changed by this factor.
-_MOST_LOANS = 6  # A fit that needs more steps is better off with samples of its own.
 
 
 class _Solution(NamedTuple):
@@ -82,7 +75,7 @@ class IterativePath:
             keeps_rows = assemblies[0][1].costs.fits_in_one_wave(n_problems)
             waves = defaultdict[Any, dict](dict)
             for number, assembly in assemblies:
-                _share_samples(assembly, samples, self._options.seed, lends=number == 0)
+                share(assembly, samples, self._options.seed, lends=number == 0)
                 for k, output in enumerate(assembly.outputs[: assembly.n_problems]):
                     task = self._solve(assembly, k, solutions.get((number, output)), keeps_rows)
                     wave = None if keeps_rows else (number, k // (LANES * dataset.table.n_threads))
@@ -118,62 +111,3 @@ class IterativePath:
         if may_sweep and assembly.plan.method in (Method.SDCA, Method.INTERIOR_POINT):
             return assembly.solver(k, last and last.model, last and last.duals)
         return assembly.newton(k, last and last.start_in(assembly))
-
-
-@dataclass
-class SharedSample:
-    """One problem's latest sampled Hessians, and the diagonals that they stand for.
-
-    Neighbouring folds and alphas have much the same.
-    """
-
-    grams: Array | None = None
-    diagonals: Array | None = None
-
-    def rescaled_to(self, diagonals: Array, mismatch: float) -> Array | None:
-        """Return a copy that stands for these diagonals, if they are like its own."""
-        own = self.diagonals
-        if self.grams is None or own is None or own.shape != diagonals.shape:
-            return None
-        if np.any(diagonals[own == 0]) or not tuning.mostly_agree(diagonals, own, mismatch):
-            return None
-        roots = np.sqrt(np.where(own > 0, diagonals / own, 1.0))
-        return self.grams * roots[:, None] * roots[..., None]
-
-
-class _SharingBuilder(Builder):
-    """The first fold's keeps a large sample up to date, and all folds borrow that."""
-
-    def __init__(self, assembly: Assembly, seed: int, sample: SharedSample, lends: bool) -> None:
-        super().__init__(assembly.objective, assembly.costs, seed, assembly.shared)
-        self._sample, self._lends, self._loans_left = sample, lends, _MOST_LOANS
-        self._sample_growth = _SHARED_GROWTH if lends else 1.0
-
-    def improve(self, failed: Preconditioner) -> None:
-        self._loans_left = 0
-        super().improve(failed)
-
-    def _grams(
-        self, snapshot: Snapshot, moments: CurvatureMoments, heads: Array
-    ) -> Task[tuple[Array, bool]]:
-        if len(heads) < len(snapshot.model):  # One factor for all classes is small, and cheap.
-            return (yield from super()._grams(snapshot, moments, heads))
-        diagonals = np.take_along_axis(moments.second, heads, axis=1)
-        mismatch = _STALE if self._lends else tuning.LENT_MISMATCH
-        if self._loans_left and (lent := self._sample.rescaled_to(diagonals, mismatch)) is not None:
-            self._loans_left -= 1
-            return lent, False
-        grams, exact = yield from super()._grams(snapshot, moments, heads)
-        if self._lends and grams.size <= _MOST_KEPT_ENTRIES:
-            self._sample.grams, self._sample.diagonals = grams.copy(), diagonals
-        return grams, exact
-
-
-def _share_samples(assembly: Assembly, samples: list[SharedSample], seed: int, lends: bool) -> None:
-    """Let an assembly borrow, if its own Hessians would only be approximate too."""
-    costs = assembly.costs
-    is_sampled = costs.suits_svrg and costs.sample_rows(costs.width) < np.inf
-    by_blocks = costs.n_coupled > 1 and costs.problem.penalty.is_smooth
-    if (is_sampled or by_blocks) and not costs.problem.loss.constant_hessian:
-        outputs = assembly.outputs[: assembly.n_problems]
-        assembly.builders = [_SharingBuilder(assembly, seed, samples[k], lends) for k in outputs]

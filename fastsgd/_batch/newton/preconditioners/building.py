@@ -8,14 +8,10 @@ import numpy as np
 from fastsgd._batch import tuning
 from fastsgd._batch.costs import Costs
 from fastsgd._batch.newton.preconditioners.base import Preconditioner
-from fastsgd._batch.newton.preconditioners.cholesky import BlockDiagonal, Cholesky, PartialCholesky
+from fastsgd._batch.newton.preconditioners.cholesky import AllClasses, Cholesky, PartialCholesky
+from fastsgd._batch.newton.preconditioners.coupled import coupled_block
 from fastsgd._batch.newton.preconditioners.roots import Root, gram_error, root_of
-from fastsgd._batch.newton.preconditioners.sampling import (
-    Sampling,
-    coupled_block,
-    hessian_in_basis,
-    output_blocks,
-)
+from fastsgd._batch.newton.preconditioners.sampling import Sampling, hessian_in_basis, output_blocks
 from fastsgd._batch.newton.preconditioners.woodbury import RowProducts, Woodbury
 from fastsgd._batch.plan import Kind, preconditioner_for, subsample_rows
 from fastsgd._design.dataset import SMALLEST
@@ -86,7 +82,10 @@ class Builder:
         kind, n_columns = preconditioner_for(self._costs, self.budget)
         if kind is Kind.CHOLESKY:
             coordinates = np.flatnonzero(np.broadcast_to(penalty.free, snapshot.model.shape))
-            return (yield from self.cholesky(snapshot, moments, coordinates))
+            factor = yield from self.cholesky(snapshot, moments, coordinates)
+            is_dear = self._costs.pair_rows(len(coordinates), 1.0) < np.inf
+            lasts = is_dear and penalty.is_smooth and penalty.covers_all  # which gives it a bound
+            return AllClasses(moments, penalty, [factor]) if lasts else factor
         if kind is Kind.WOODBURY:
             if self._shared.row_products is None:
                 self._shared.row_products = RowProducts(objective.dataset, penalty)
@@ -100,7 +99,7 @@ class Builder:
             ]
         else:
             blocks = yield from self._blocks(snapshot, moments, n_columns)
-        return blocks[0] if len(blocks) == 1 else BlockDiagonal(moments, penalty, blocks)
+        return blocks[0] if len(blocks) == 1 else AllClasses(moments, penalty, blocks)
 
     def cholesky(
         self, snapshot: Snapshot, moments: CurvatureMoments, coordinates: Array
@@ -171,11 +170,11 @@ class Builder:
             self._all_rows(), size=size, measures_all=self._measures_all, seeds=seeds
         )
         if len(heads) < len(snapshot.model):
-            grams = (
-                yield from self._objective.total(
-                    partial(coupled_block, snapshot, moments, sampling, heads[0])
-                )
-            )[None]
+            pair_rows = self._costs.pair_rows(heads.shape[1], self._sample_growth)
+            if pair_rows < np.inf:  # A first sample for all pairs would lose their rare rows.
+                sampling = replace(sampling, size=np.inf)
+            block = partial(coupled_block, snapshot, moments, sampling, pair_rows, heads[0])
+            grams, size = (yield from self._objective.total(block))[None], min(size, pair_rows)
             diagonals = moments.second.ravel()[heads]
         else:
             grams = yield from self._objective.total(

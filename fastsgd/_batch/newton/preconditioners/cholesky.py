@@ -81,8 +81,8 @@ class PartialCholesky(Preconditioner):
         return float(whitened @ whitened + (rest * inverse) @ rest)
 
 
-class BlockDiagonal(Preconditioner):
-    """For the multinomial loss: a preconditioner for each class, as if the others stood still.
+class AllClasses(Preconditioner):
+    """For the multinomial loss: one block for all classes, or one for each as if it were alone.
 
     Moving all classes alike changes no probability, so such moves are projected out.
     """
@@ -99,8 +99,8 @@ class BlockDiagonal(Preconditioner):
         return tuning.mostly_agree(self._diagonal + l2, moments.second + l2)
 
     def solve(self, gradient: Array) -> Array:
-        centred = gradient - gradient.mean(axis=0)
+        parts = np.split(gradient - gradient.mean(axis=0), len(self._blocks))
         move = np.concatenate(
-            [block.solve(centred[k, None]) for k, block in enumerate(self._blocks)]
+            [block.solve(part) for block, part in zip(self._blocks, parts, strict=True)]
         )
         return move - move.mean(axis=0)

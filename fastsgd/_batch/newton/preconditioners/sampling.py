@@ -5,19 +5,16 @@ from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
-import scipy.sparse as sp
 
 from fastsgd._batch.newton.preconditioners.base import inverse_or_zero
-from fastsgd._design.design import Design, SparseDesign, listed
+from fastsgd._design.design import listed
 from fastsgd._design.table import Table
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.threads import map_in_threads, useful_threads
-from fastsgd._objective.datafit import Multinomial
 from fastsgd._objective.objective import CurvatureMoments
 from fastsgd._objective.requests import Snapshot
 
 _CANDIDATES = 2  # Rows whose length is measured, for each that is kept.
-_SPARSE_DENSITY = 0.02  # Below it, SciPy's sparse product beats BLAS on rows made dense.
 _SLICE_MARGINS = 1 << 19
 _SLICE_PRODUCTS = 1 << 30  # A slice takes a few hundredths of a second, so that Ctrl-C is seen.
 
@@ -138,73 +135,6 @@ def _add_gram(
         block += table.total(
             read, np.arange(len(rows)), int(_SLICE_PRODUCTS * 4 / products) + 1, 1 + len(head) / 32
         )
-
-
-def coupled_block(
-    snapshot: Snapshot,
-    moments: CurvatureMoments,
-    sampling: Sampling,
-    coordinates: Array,
-    table: Table,
-) -> Array:
-    """Return the multinomial Hessian among some coordinates of the flattened model, in order."""
-    datafit, design, generator = snapshot.datafit, table.design, table.generator(*sampling.seeds)
-    assert isinstance(datafit, Multinomial)
-    block, second = np.zeros((len(coordinates),) * 2), moments.second.sum(axis=0)
-    is_short = np.zeros(design.n_rows, bool)
-    if isinstance(design, SparseDesign):
-        is_short = np.diff(design.X.indptr) < _SPARSE_DENSITY * design.width
-    for rows, curvatures, share in sampling.offered(table, snapshot, generator):
-        weights = datafit.diagonal(curvatures).sum(axis=0)
-        places, boosts = sampling.thinned(table, rows, weights, share, second, generator)
-        rows, curvatures = rows[places], curvatures[:, places] * boosts
-        for add, own in (_add_sparse_coupled, is_short[rows]), (_add_coupled, ~is_short[rows]):
-            if own.any():
-                add(design, datafit, rows[own], curvatures[:, own], coordinates, block)
-    return block
-
-
-def _add_coupled(
-    design: Design,
-    datafit: Multinomial,
-    rows: Array,
-    curvatures: Array,
-    coordinates: Array,
-    block: Array,
-) -> None:
-    classes, columns = np.divmod(coordinates, design.width)
-    distinct, places = np.unique(columns, return_inverse=True)
-    starts = np.searchsorted(classes, np.arange(len(curvatures) + 1))
-    for span, part in design.dense_parts(rows, distinct):
-        part = part[:, places]
-        coupled = part * datafit.coupling(curvatures[:, span]).T[:, classes]
-        products = -(coupled.T @ coupled)
-        for k, weights in enumerate(datafit.diagonal(curvatures[:, span])):
-            own = slice(starts[k], starts[k + 1])
-            products[own, own] = (part[:, own].T * weights) @ part[:, own]
-        block += products
-
-
-def _add_sparse_coupled(
-    design: Design,
-    datafit: Multinomial,
-    rows: Array,
-    curvatures: Array,
-    coordinates: Array,
-    block: Array,
-) -> None:
-    classes, columns = np.divmod(coordinates, design.width)
-    whole = sp.hstack([design.X[rows], sp.csr_array(np.ones((len(rows), 1)))], "csr")
-    part = whole[:, columns].tocoo()
-    for factors, sign in (
-        (datafit.coupling(curvatures), -1),
-        (datafit.diagonal(curvatures) ** 0.5, 1),
-    ):
-        values = part.data * factors[classes[part.col], part.row]
-        scaled = sp.csr_array((values, part.coords), part.shape)
-        pairs = (scaled.T @ scaled).tocoo()
-        counts = (classes[pairs.row] == classes[pairs.col]) == (sign > 0)
-        block[pairs.coords] += sign * counts * pairs.data
 
 
 def hessian_in_basis(
