@@ -24,6 +24,16 @@ ONE_STEP = """
     assert "sklearn" not in sys.modules
     print(coef[0], bool(recorder.buffer))
 """
+# The same of a kernel that compiles far sooner. The argument is the type of the indices.
+ONE_SCAN = """
+    import sys
+    import numpy as np
+    from numba.core import event
+    from fastsgd._jit.matrices import _scan_indices
+    with event.install_recorder("numba:run_pass") as recorder:
+        faults = _scan_indices(*np.array([[1, 0], [0, 2]], *sys.argv[1:]), 2)
+    print(faults == (False, True), bool(recorder.buffer))
+"""
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 
 
@@ -44,12 +54,12 @@ def test_a_second_process_compiles_nothing_unless_a_callee_has_changed(installed
 
 
 def test_damaged_cache_files_are_replaced(tmp_path):
-    run_python(ONE_STEP, NUMBA_CACHE_DIR=tmp_path)
+    run_python(ONE_SCAN, NUMBA_CACHE_DIR=tmp_path)
     for pattern, kept_bytes in ("*.nbi", 0), ("*.nbc", 1000):
         for path in tmp_path.rglob(pattern):
             os.truncate(path, kept_bytes)
-        assert run_python(ONE_STEP, NUMBA_CACHE_DIR=tmp_path) == "0.5 True"
-        assert run_python(ONE_STEP, NUMBA_CACHE_DIR=tmp_path) == "0.5 False"
+        assert run_python(ONE_SCAN, NUMBA_CACHE_DIR=tmp_path) == "True True"
+        assert run_python(ONE_SCAN, NUMBA_CACHE_DIR=tmp_path) == "True False"
 
 
 def test_no_writable_cache(installed, tmp_path):
@@ -57,14 +67,14 @@ def test_no_writable_cache(installed, tmp_path):
     for package in installed.rglob("__init__.py"):
         (blocked := package.with_name("__pycache__")).touch()
     folders = dict.fromkeys(["NUMBA_CACHE_DIR", "HOME", "XDG_CACHE_HOME"], blocked)
-    assert run_python(ONE_STEP, cwd=tmp_path, **folders) == "0.5 True"
+    assert run_python(ONE_SCAN, cwd=tmp_path, **folders) == "True True"
     assert not list(tmp_path.rglob("*.nbi"))
 
 
 def test_eight_processes_at_once_on_a_cold_cache(tmp_path):
-    children = [start_python(ONE_STEP, t, NUMBA_CACHE_DIR=tmp_path) for t in ["f4", "f8"] * 4]
-    assert [output_of(child).split()[0] for child in children] == ["0.5"] * 8
-    assert run_python(ONE_STEP, "f4", NUMBA_CACHE_DIR=tmp_path) == "0.5 False"
+    children = [start_python(ONE_SCAN, t, NUMBA_CACHE_DIR=tmp_path) for t in ["i4", "i8"] * 4]
+    assert [output_of(child).split()[0] for child in children] == ["True"] * 8
+    assert run_python(ONE_SCAN, "i4", NUMBA_CACHE_DIR=tmp_path) == "True False"
 
 
 @pytest.mark.parametrize("options", [{}, {"eta0": 0.01, "tol": None, "max_iter": 2}])

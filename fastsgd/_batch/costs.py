@@ -158,10 +158,10 @@ class Costs:
         rows, width = min(self.sample_rows(n_columns, growth), self.n_rows), self.width
         at_once = rows * self.gram_row(n_columns, n_columns / 2)
         is_whole = n_columns >= self.n_coupled * (width - 1) > width
-        if self.sparse or not (is_whole and self.in_memory):
+        size = tuning.SAMPLE_ROWS_PER_COLUMN * width * growth
+        if self.sparse or not (is_whole and self.in_memory and self.n_rows > 2 * size):
             return at_once, math.inf
-        product = tuning.SAMPLE_ROWS_PER_COLUMN * width * growth * self.gram_row(width, width / 2)
-        pair = product + 2 * self.n_rows * tuning.ROW + tuning.ROUND
+        pair = size * self.gram_row(width, width / 2) + 2 * self.n_rows * tuning.ROW + tuning.ROUND
         return at_once, self.n_coupled * (self.read + pair * (self.n_coupled - 1) / 2)
 
     def partial_cholesky(self, n_columns: int) -> float:

@@ -4,11 +4,14 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from scipy.optimize import linprog
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 from support import assert_optimal, fit, one_hot_table, raw_table, text_table
 
 from benchmarks.oracles import Task
 from fastsgd import SGDClassifier, SGDRegressor
 from fastsgd._batch import assembly
+from fastsgd._batch.newton.preconditioners import coupled
 
 
 @pytest.fixture
@@ -66,6 +69,22 @@ def test_threads_that_take_whole_classes_find_the_same_multinomial_model():
     )
     assert (two.solver_, two.n_iter_) == ("newton-cg", one.n_iter_)
     np.testing.assert_allclose(two.coef_, one.coef_, atol=1e-6)
+
+
+def test_many_classes_on_raw_columns_sample_their_hessian_by_pairs(monkeypatch):
+    sizes, add = [], coupled._add_pairs
+    monkeypatch.setattr(coupled, "_add_pairs", lambda *given: (sizes.append(given[4]), add(*given)))
+    generator = np.random.default_rng(0)
+    X = generator.normal(size=(6000, 80)) + generator.normal(size=(6000, 1))
+    y = np.argmax(X[:, :8] * 6 + generator.gumbel(size=(6000, 8)), axis=1)
+    X *= np.geomspace(1, 1e3, 80)
+    model = SGDClassifier("multinomial", alpha=1e-6, tol=1e-6, random_state=0).fit(X, y)
+    exact = LogisticRegression(C=1e6 / 6000, solver="newton-cholesky", tol=1e-10).fit(X, y)
+    ours, best = (
+        log_loss(y, m.predict_proba(X)) + 1e-6 * np.sum(m.coef_**2) / 2 for m in (model, exact)
+    )
+    assert sizes
+    assert ours <= (1 + 1e-6) * best
 
 
 def test_hinge_and_l1_on_thousands_of_sparse_columns():

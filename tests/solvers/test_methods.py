@@ -45,6 +45,7 @@ L2, L1, NONE = Penalty(0, 1e-4), Penalty(1e-4, 0), Penalty(0, 0)
         ("log_loss", L2, 10**5, 50_000, 11, 45, 1, True, "sdca"),
         ("log_loss", L2, 10**5, 50_000, 11, 45, 1, False, "newton-cg"),
         ("log_loss", NONE, 10**5, 50_000, 11, 1, 1, True, "newton-cg"),
+        ("quantile", L1, 500, 5000, 5000, 1, 1, True, "interior point"),
         ("log_loss", L1, 10**5, 50_000, 11, 1, 1, True, "proximal newton"),
         ("hinge", L2, 2000, 900, 11, 1, 60, True, "sdca"),
         ("hinge", L2, 300, 700, 11, 1, 60, True, "sdca"),

@@ -83,8 +83,7 @@ class Builder:
         if kind is Kind.CHOLESKY:
             coordinates = np.flatnonzero(np.broadcast_to(penalty.free, snapshot.model.shape))
             factor = yield from self.cholesky(snapshot, moments, coordinates)
-            is_dear = self._costs.pair_rows(len(coordinates), 1.0) < np.inf
-            lasts = is_dear and penalty.is_smooth and penalty.covers_all  # which gives it a bound
+            lasts = self._should_last(len(coordinates))
             return AllClasses(moments, penalty, [factor]) if lasts else factor
         if kind is Kind.WOODBURY:
             if self._shared.row_products is None:
@@ -100,6 +99,16 @@ class Builder:
         else:
             blocks = yield from self._blocks(snapshot, moments, n_columns)
         return blocks[0] if len(blocks) == 1 else AllClasses(moments, penalty, blocks)
+
+    def _should_last(self, size: int) -> bool:
+        """Whether a factor for all classes serves several steps, with the penalty as its bound.
+
+        On raw columns that bound is weak. Once steps cost many factors, each gets its own.
+        """
+        costs, penalty = self._costs, self._objective.penalty
+        is_dear = self.budget < tuning.GROWTH**2 * costs.cholesky(size)
+        has_bound = penalty.is_smooth and penalty.covers_all
+        return is_dear and has_bound and costs.pair_rows(size, 1.0) < np.inf
 
     def cholesky(
         self, snapshot: Snapshot, moments: CurvatureMoments, coordinates: Array

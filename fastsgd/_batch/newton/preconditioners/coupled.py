@@ -32,7 +32,7 @@ def coupled_block(
     datafit, design, generator = snapshot.datafit, table.design, table.generator(*sampling.seeds)
     assert isinstance(datafit, Multinomial)
     block, second = np.zeros((len(coordinates),) * 2), moments.second.sum(axis=0)
-    is_short = np.zeros(design.n_rows, bool)
+    is_short = np.zeros(design.n_rows, bool)  # A few long rows would fill a sparse product.
     if isinstance(design, SparseDesign):
         is_short = np.diff(design.X.indptr) < _SPARSE_DENSITY * design.width
     for rows, curvatures, share in sampling.offered(table, snapshot, generator):
