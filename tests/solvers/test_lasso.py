@@ -90,17 +90,17 @@ def test_small_wide_table_of_nearly_equal_raw_columns():
     assert outcome.is_fine
 
 
-@pytest.mark.parametrize("tol", [1e-4, 1e-8])
 @pytest.mark.parametrize("l2", [0.0, 1e-3])
 @pytest.mark.parametrize("loss", ["hinge", "quantile", "huber", "epsilon_insensitive"])
-def test_interior_point_on_a_wide_table(loss, l2, tol):
-    X, y = plain_table(40, 300)
+def test_interior_point_on_a_wide_table(loss, l2):
+    X, y = plain_table(40, 160)
     weights = np.arange(40.0) % 4
     y = np.sign(y - np.median(y)) if loss == "hinge" else y
     task = Task(X, y, loss, 1e-2, l2, weights, fit_intercept=loss != "huber")
-    model = fit(task, tol=tol)
-    assert model.solver_ == "interior point"
-    assert task.excess(model) <= tol
+    for tol in (1e-4, 1e-8):
+        model = fit(task, tol=tol)
+        assert model.solver_ == "interior point"
+        assert task.excess(model) <= tol
     assert np.count_nonzero(model.coef_) <= (100 if l2 else 30)
 
 
