@@ -1,8 +1,10 @@
 """An estimator's parameters, checked and translated for the solvers."""
 
+import inspect
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cache
 from numbers import Integral, Real
 from typing import Any
 
@@ -112,6 +114,12 @@ def check_parameter(
         raise ValueError(f"The {name!r} parameter of {owner} must be {wanted}. Got {value!r}.")
 
 
+@cache  # Checking them all would be a tenth of a small fit.
+def _valid_defaults(kind: type) -> dict[str, Any]:
+    defaults = {name: own.default for name, own in inspect.signature(kind).parameters.items()}
+    return {k: v for k, v in defaults.items() if k in CONSTRAINTS and CONSTRAINTS[k][0](v)}
+
+
 def draw_seed(random_state: Any) -> int:
     if isinstance(random_state, Integral):
         return int(random_state)
@@ -160,10 +168,10 @@ class Settings:
         """Read an estimator's parameters. Without ``seed``, one is drawn from ``random_state``."""
         owner, classifier = type(estimator).__name__, is_classifier(estimator)
         parameters = parameters_of(estimator)
+        defaults, of_loss = _valid_defaults(estimator.__class__), _LOSS_CONSTRAINTS[classifier]
         for name, value in parameters.items():
-            check_parameter(
-                owner, name, value, CONSTRAINTS.get(name, _LOSS_CONSTRAINTS[classifier])
-            )
+            if name not in defaults or value is not defaults[name]:
+                check_parameter(owner, name, value, CONSTRAINTS.get(name, of_loss))
         seed = draw_seed(estimator.random_state) if seed is None else seed
         rate = estimator.learning_rate
         if rate == "auto" and (estimator.eta0 is not None or estimator.power_t is not None):
