@@ -7,6 +7,7 @@ from functools import cached_property
 from fastsgd._batch import tuning
 from fastsgd._batch.interior_point.saddle import has_bounded_slopes
 from fastsgd._batch.sdca.group_kernel import LANES
+from fastsgd._design.design import BLOCK_COLUMNS
 from fastsgd._jit.lanes import WIDTH
 from fastsgd._objective.penalty import Problem
 
@@ -169,6 +170,8 @@ class Costs:
         if entries * self.n_hessians * self.n_coupled > tuning.MOST_PARTIAL_ENTRIES:
             return math.inf
         products = self.n_rows * self.gram_row(n_columns, self.width)
+        if self.sparse and n_columns > BLOCK_COLUMNS:  # A second kernel reads each row twice more.
+            products += 2 * self.read
         # Every iteration reads the factor three times, and a step takes ten or so.
         use = 30 * tuning.DENSE_ENTRY + 2 * (tuning.MATRIX_ENTRY + n_columns * tuning.MULTIPLY_ADD)
         return products + entries * use + _factor(n_columns)

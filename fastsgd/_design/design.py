@@ -23,7 +23,7 @@ RowSet: TypeAlias = slice | Array  # A slice has a start and a stop.
 
 FEW_VECTORS = 3  # Up to this many, reading a row again for each beats a matrix product.
 _TILE_ROWS = 32  # Factors are transposed for so many rows ahead, or loading them would stall.
-_BLOCK_COLUMNS = 4 * WIDTH  # A sparse product treats up to so many columns as dense.
+BLOCK_COLUMNS = 4 * WIDTH  # A sparse product treats up to so many columns as dense.
 _PROBED_ROWS = 64  # Enough to tell the columns that nearly all rows have.
 _FULL_SHARE = 0.75  # Even the commonest words and levels are, as a rule, in fewer of the rows.
 _GRAM_ROWS = 1024  # Rows enough for a product to outweigh adding up its result.
@@ -265,20 +265,24 @@ class SparseDesign(Design):
     def gram(self, rows: Array, weights: Array, columns: Array, against_all: bool) -> Array:
         if self.row_entries > SPARSE_GRAM_DENSITY * self.width:
             return super().gram(rows, weights, columns, against_all)
-        in_block = self._is_full[columns] | (len(columns) <= _BLOCK_COLUMNS)
+        in_block = self._is_full[columns] | (len(columns) <= BLOCK_COLUMNS)
         places = np.full(self.width, -1, np.int32)
         places[columns] = np.arange(len(columns))
         lines = np.arange(self.width, dtype=np.int32) if against_all else places.copy()
         places[columns[in_block]] = -2 - np.arange(n_block := int(in_block.sum()))
-        gram = np.zeros((self.width if against_all else len(columns), len(columns)))
-        with_block = padded_zeros(len(gram), n_block)
+        given = self._rows, rows, weights, places, lines
+        block = padded_zeros(self.width if against_all else len(columns), n_block)
+        if n_block:
+            kernels.add_sparse_block(*given, padded_zeros(_TILE_ROWS, n_block + BLOCK_COLUMNS), block)
+        if in_block.all():
+            return block[:, :n_block].T
+        gram = np.zeros((len(block), len(columns)))
         scratch = np.empty(len(columns) + 1, np.int32), np.empty(len(columns) + 1)
-        sums = padded_zeros(1, n_block + WIDTH)[0], with_block, gram
-        kernels.add_sparse_gram(self._rows, rows, weights, places, lines, *scratch, *sums)
+        kernels.add_sparse_gram(*given, *scratch, gram)
         among = columns if against_all else slice(None)
         half = gram[among]
         half.flat[:: len(half) + 1] /= 2
         gram[among] = half + half.T
-        gram[lines[columns[in_block]]] = with_block[among, :n_block].T
-        gram[:, in_block] = with_block[:, :n_block]
+        gram[lines[columns[in_block]]] = block[among, :n_block].T
+        gram[:, in_block] = block[:, :n_block]
         return gram.T

@@ -161,26 +161,21 @@ def add_sparse_gram(
     lines: Array,
     kept: Output,
     values: Output,
-    block: Output,
-    with_block: Output,
     gram: Output,
 ) -> None:
-    """Add weights[i] * x_ij * x_ik to line ``lines[j]`` of the sums, unless that is -1.
+    """gram[lines[j], places[k]] += weights[i] * x_ij * x_ik, unless one of the two is negative.
 
-    Column k goes to ``gram[:, places[k]]``, or nowhere if that is -1. Of two such columns, only
-    k <= j is added. A place of -2 - v stands for ``with_block[:, v]``, whose columns take one
-    vector instruction together. The last of ``places`` and ``lines`` is the intercept's, which
-    has no place in ``gram``. ``kept``, ``values`` and the zeros of ``block`` are scratch.
+    Of two columns that have a place, only k <= j is added. A place below -1 is left to
+    `add_sparse_block`, with its line. The last of ``places`` and ``lines`` is the intercept's,
+    which has no place here. ``kept`` and ``values`` are scratch.
     """
     data, indices, _ = X
     for i in range(len(rows)):
-        row, weight, count, n_before = row_at(rows, i), weights[i], 0, 0
+        row, count, n_before = row_at(rows, i), 0, 0
         for k in stored(X, row):
-            place, value = places[indices[k]], weight * data[k]
-            kept[np.uint64(count)], values[np.uint64(count)] = place, value
-            block[np.uint64(-2 - place if place < -1 else len(block) - 1)] = value
+            place = places[indices[k]]
+            kept[np.uint64(count)], values[np.uint64(count)] = place, weights[i] * data[k]
             count += place >= 0
-        block[np.uint64(-2 - places[-1] if places[-1] < -1 else len(block) - 1)] = weight
         for k in stored(X, row) if count else range(np.uint64(0), np.uint64(0)):
             place = places[indices[k]]
             n_before += place >= 0
@@ -189,18 +184,54 @@ def add_sparse_gram(
                 _add_line(gram, lines[indices[k]], data[k], kept, values, n_pairs)
         if places[-1] == -1:
             _add_line(gram, lines[-1], 1.0, kept, values, count)
-        for v in range(0, with_block.shape[1], WIDTH):
-            lanes = load(block, v)
-            store(block, v, splat(0.0))
-            for k in stored(X, row):
-                _add_lanes(with_block, lines[indices[k]], v, splat(data[k]) * lanes)
-            _add_lanes(with_block, lines[-1], v, lanes)
+
+
+@Kernel
+def add_sparse_block(
+    X: Rows, rows: Array, weights: Array, places: Array, lines: Array, tile: Output, sums: Output
+) -> None:
+    """The same for a few columns, whose place -2 - v stands for ``sums[:, v]``.
+
+    They are made dense in ``tile`` a few rows ahead, or loading them would stall. That is zeros,
+    with a further column for all others.
+    """
+    data, indices, _ = X
+    width, waste = sums.shape[1], tile.shape[1] - 1
+    for first in range(0, len(rows), len(tile)):
+        size = min(len(tile), len(rows) - first)
+        for i in range(size):
+            dense, weight = tile[i], weights[np.uint64(first + i)]
+            for k in stored(X, row_at(rows, first + i)):
+                place = places[indices[k]]
+                dense[np.uint64(-2 - place if place < -1 else waste)] = weight * data[k]
+            dense[np.uint64(-2 - places[-1] if places[-1] < -1 else waste)] = weight
+        for v in range(0, width, QUAD * WIDTH):
+            for i in range(size):
+                lanes = _take_lanes(tile, i * tile.shape[1] + v)
+                for k in stored(X, row_at(rows, first + i)):
+                    _add_lanes(sums, lines[indices[k]], v, data[k], lanes)
+                _add_lanes(sums, lines[-1], v, 1.0, lanes)
 
 
 @helper
-def _add_lanes(sums: Array, line: int, v: int, lanes: Any) -> None:
-    if line >= 0:
-        store(sums, line * sums.shape[1] + v, load(sums, line * sums.shape[1] + v) + lanes)
+def _take_lanes(tile: Array, at: int) -> Any:
+    lanes = (
+        load(tile, at),
+        load(tile, at + WIDTH),
+        load(tile, at + 2 * WIDTH),
+        load(tile, at + 3 * WIDTH),
+    )
+    for q in range(QUAD):
+        store(tile, at + q * WIDTH, splat(0.0))
+    return lanes
+
+
+@helper
+def _add_lanes(sums: Array, line: int, v: int, factor: float, lanes: Any) -> None:
+    for q in range(QUAD):
+        if line >= 0 and v + q * WIDTH < sums.shape[1]:
+            at = line * sums.shape[1] + v + q * WIDTH
+            store(sums, at, load(sums, at) + splat(factor) * lanes[q])
 
 
 @helper

@@ -176,7 +176,7 @@ def test_the_decrement_bound_of_a_partial_factor_holds_and_is_tight_for_a_full_o
     moments = CurvatureMoments(gram[-1:], gram.diagonal()[None])
     factor = PartialCholesky(moments, penalty, head, root_for(A[:, head], ridge[head]), gram[head])
     gradient = generator.normal(size=8)
-    ratio = factor.decrement_bound(gradient[None]) / (
+    ratio = factor.solve_and_bound(gradient[None])[1] / (
         gradient @ np.linalg.solve(gram + np.diag(ridge), gradient)
     )
     assert 1 - 1e-6 <= ratio <= (1 + 1e-6 if n_large == 7 else np.inf)

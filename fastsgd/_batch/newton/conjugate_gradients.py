@@ -25,16 +25,14 @@ class ConjugateGradients:
         rounding = _GRADIENT_ERROR**2 * point.gradient.size * point.squared_slope
         self._rounding = rounding / point.moments.total.max()
         self.move, self.residual = np.zeros_like(point.gradient), -point.gradient
-        self.direction = preconditioner.solve(self.residual)
+        self.direction, self._bound = preconditioner.solve_and_bound(self.residual)
         self.residual_size = float(np.vdot(self.residual, self.direction))  # r' P^-1 r
         self.decrement = self.last_gain = 0.0
         self.n_iterations = 0
 
     def bound_on_the_rest(self) -> float:
         """Return how large r' H^-1 r may be; zero once the residual is rounding."""
-        if self.residual_size <= self._rounding:
-            return 0.0
-        return self._preconditioner.decrement_bound(self.residual)
+        return 0.0 if self.residual_size <= self._rounding else self._bound
 
     def iterate(self) -> Task[None]:
         product = yield from self._objective.hessian_product(self._snapshot, self.direction)
@@ -48,7 +46,7 @@ class ConjugateGradients:
         self.residual -= length * product
         self.last_gain = length * self.residual_size
         self.decrement += self.last_gain
-        solved = self._preconditioner.solve(self.residual)
+        solved, self._bound = self._preconditioner.solve_and_bound(self.residual)
         size = float(np.vdot(self.residual, solved))
         self.direction *= size / self.residual_size
         self.direction += solved

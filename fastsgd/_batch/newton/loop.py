@@ -20,7 +20,7 @@ from fastsgd._objective.tolerance import SUM_ERROR, Tolerance
 _STUCK, _STALLED = 4, 16
 _UNMEASURABLE = 1e-9  # of the objective: a gain that idle steps on a poor factor may fail to find
 _NOISE_MARGIN = 30  # The estimate of the rounding noise may be this much too low.
-# An exact step on a matrix with a condition below 1e9 gains what it predicts to this precision.
+# A step on a matrix with a condition below 1e9 gains what it predicts to this precision.
 _PREDICTION_ERROR = 1e-6
 
 
@@ -180,11 +180,12 @@ class Newton:
         yield from self._find_step()
 
     def _step_ends_the_fit(self) -> bool:
-        """Take an exact step on a quadratic without a pass, if rounding cannot matter to tol."""
+        """Take the last step on a quadratic without a pass, if rounding cannot matter to tol."""
         step, point = self._step, self.point
         end = point.objective - step.decrement / 2
-        is_safe = _PREDICTION_ERROR * step.decrement < self._tolerance.allowed(end) and end > 0
-        if not (point.datafit.loss.constant_hessian and step.is_exact and is_safe):
+        excess = (step.decrement_bound - step.decrement) / 2 + _PREDICTION_ERROR * step.decrement
+        is_safe = excess < self._tolerance.allowed(end - excess) and end > 0
+        if not (point.datafit.loss.constant_hessian and step.is_precise and is_safe):
             return False
         snapshot = Snapshot(point.datafit, point.model + step.move)
         self.point = Iterate(

@@ -12,6 +12,7 @@ from fastsgd._batch.newton import svrg
 from fastsgd._batch.newton.conjugate_gradients import ConjugateGradients
 from fastsgd._batch.newton.preconditioners.base import Preconditioner
 from fastsgd._batch.newton.preconditioners.building import Builder
+from fastsgd._batch.newton.preconditioners.roots import WEAK
 from fastsgd._batch.options import AutomaticOptions, Method
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.objective import Iterate, Objective
@@ -32,7 +33,7 @@ class Step(NamedTuple):
     method: Method
     rate: float = 1.0
     is_proved: bool = False  # The bound rests on the penalty, so it holds however the loss bends.
-    is_exact: bool = False  # The move minimises the quadratic model, to many digits.
+    is_precise: bool = False  # Both decrements hold for the quadratic model, to many digits.
 
 
 class StepFinder(Protocol):
@@ -74,7 +75,7 @@ class LinearSteps:
         decrement = max(-float(np.vdot(point.gradient, move)), 0.0)
         if preconditioner.exact:
             return Step(
-                move, decrement, decrement, Method.NEWTON, is_exact=preconditioner.is_precise
+                move, decrement, decrement, Method.NEWTON, is_precise=preconditioner.is_precise
             )
         step = Step(move, decrement, decrement, Method.SVRG)
         last, self._last_decrement = self._last_decrement, decrement
@@ -104,8 +105,10 @@ class LinearSteps:
     ) -> Task[Step]:
         """Iterate until the fit is shown to be done, the step is good, or the budget is spent."""
         solver = ConjugateGradients(self._objective, point, preconditioner)
-        # The next gradient of a quadratic is the residual. Any other loss needs some room.
-        share = 1.0 if point.datafit.loss.constant_hessian else 0.5
+        # A quadratic's next gradient is the residual, and its excess is half the decrement. The
+        # fit may end on that unless rounding could matter. Any other loss needs some room.
+        is_precise = self._is_well_conditioned_quadratic(point) and not preconditioner.sampled
+        share = 1.0 + is_precise if point.datafit.loss.constant_hessian else 0.5
         while True:
             found, left = solver.decrement, solver.bound_on_the_rest()
             shows_done = found + left <= small_enough(0.0)
@@ -121,7 +124,12 @@ class LinearSteps:
             yield from solver.iterate()
         if not found:  # Before any iteration, the preconditioner's own step is the best known.
             return Step(solver.direction, solver.residual_size, left, Method.NEWTON_CG)
-        return Step(solver.move, found, found + left, Method.NEWTON_CG)
+        return Step(solver.move, found, found + left, Method.NEWTON_CG, is_precise=is_precise)
+
+    def _is_well_conditioned_quadratic(self, point: Iterate) -> bool:
+        """To judge by the penalty, which is the least curvature along any weights."""
+        l2, sizes = self._objective.penalty.l2[:-1], point.moments.second[0, :-1]
+        return point.datafit.loss.constant_hessian and WEAK * np.sum(sizes / l2) < 1
 
     def _is_good_step(
         self,

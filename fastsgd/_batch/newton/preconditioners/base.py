@@ -41,12 +41,13 @@ class Preconditioner:
         """Return P^-1 gradient."""
         raise NotImplementedError
 
-    def decrement_bound(self, gradient: Array) -> float:
-        """Return a bound on g' H^-1 g that holds whatever P has missed.
+    def solve_and_bound(self, gradient: Array) -> tuple[Array, float]:
+        """Return P^-1 g, and a bound on g' H^-1 g that holds whatever P has missed.
 
         Once the intercept is eliminated, what is left of H is at least the penalty.
         """
         moments, slope = self.moments, gradient[:, -1:]
         rest = (gradient - slope * moments.means(self._penalty.free[-1]))[:, :-1]
         inverse = inverse_or_zero(least_curvature(moments, self._penalty)[:, :-1])
-        return float(np.sum(slope**2 / moments.total) + np.vdot(rest * inverse, rest))
+        bound = np.sum(slope**2 / moments.total) + np.vdot(rest * inverse, rest)
+        return self.solve(gradient), float(bound)

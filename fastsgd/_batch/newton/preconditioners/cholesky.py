@@ -34,16 +34,14 @@ class Cholesky(Preconditioner):
         return Cholesky(self.moments, self._penalty, self.coordinates, self.root, False)
 
     def solve(self, gradient: Array) -> Array:
-        move = np.zeros(gradient.size)
-        move[self.coordinates] = self.root.to_move(
-            self.root.whiten(gradient.ravel()[self.coordinates])
-        )
-        return move.reshape(gradient.shape)
+        return self.solve_and_bound(gradient)[0]
 
-    def decrement_bound(self, gradient: Array) -> float:
-        """For a sample this is an estimate, and as a rule too high."""
+    def solve_and_bound(self, gradient: Array) -> tuple[Array, float]:
+        """For a sample the bound is an estimate, and as a rule too high."""
         whitened = self.root.whiten(gradient.ravel()[self.coordinates])
-        return float(whitened @ whitened)
+        move = np.zeros(gradient.size)
+        move[self.coordinates] = self.root.to_move(whitened)
+        return move.reshape(gradient.shape), float(whitened @ whitened)
 
 
 class PartialCholesky(Preconditioner):
@@ -64,21 +62,22 @@ class PartialCholesky(Preconditioner):
         self._inverse_schur = inverse_or_zero(schur) * self._in_tail
         self.n_entries = 2 * columns.size
 
-    def _eliminated(self, gradient: Array) -> tuple[Array, Array]:
-        whitened = self._root.whiten(gradient[0, self._head])
-        return whitened, gradient[0] - whitened @ self._coupling
-
     def solve(self, gradient: Array) -> Array:
-        whitened, rest = self._eliminated(gradient)
+        return self._solved(gradient)[0]
+
+    def solve_and_bound(self, gradient: Array) -> tuple[Array, float]:
+        """The head is exact, and its Schur complement is at least the penalty."""
+        move, whitened, rest = self._solved(gradient)
+        inverse = inverse_or_zero(least_curvature(self.moments, self._penalty)[0]) * self._in_tail
+        return move, float(whitened @ whitened + (rest * inverse) @ rest)
+
+    def _solved(self, gradient: Array) -> tuple[Array, Array, Array]:
+        """Also return the whitened head of the gradient, and what that leaves of its tail."""
+        whitened = self._root.whiten(gradient[0, self._head])
+        rest = gradient[0] - whitened @ self._coupling
         move = rest * self._inverse_schur
         move[self._head] = self._root.to_move(whitened - self._coupling @ move)
-        return move[None]
-
-    def decrement_bound(self, gradient: Array) -> float:
-        """The head is exact, and its Schur complement is at least the penalty."""
-        whitened, rest = self._eliminated(gradient)
-        inverse = inverse_or_zero(least_curvature(self.moments, self._penalty)[0]) * self._in_tail
-        return float(whitened @ whitened + (rest * inverse) @ rest)
+        return move[None], whitened, rest
 
 
 class AllClasses(Preconditioner):
