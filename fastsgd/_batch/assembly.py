@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fastsgd._batch.costs import Costs
-from fastsgd._batch.interior_point.wide import wide_optimum
+from fastsgd._batch.fallback import ThenNewton
+from fastsgd._batch.interior_point.wide import WideInteriorPoint
 from fastsgd._batch.least_squares import Solved, least_squares
 from fastsgd._batch.newton.loop import Newton
 from fastsgd._batch.newton.preconditioners.base import inverse_or_zero
@@ -33,7 +34,7 @@ from fastsgd._objective.tolerance import EPSILON, Tolerance
 
 _MOST_SUBSAMPLE_EPOCHS = 10
 
-ProblemSolver: TypeAlias = Newton | SDCAThenNewton | Solved
+ProblemSolver: TypeAlias = Newton | ThenNewton | Solved
 
 
 class Assembly:
@@ -113,12 +114,12 @@ class Assembly:
         fallback = partial(self._second_order, k, method=second_order_method(self.costs))
         return SDCAThenNewton(sdca, self.plan.most_passes, self.costs, fallback)
 
-    def _second_order(self, k: int, start: Array | None, method: Method) -> Task[Newton | Solved]:
-        if method is Method.INTERIOR_POINT:
-            tolerance = yield from self._tolerance(k, None)
-            if solved := wide_optimum(self.objective, self._datafit(k), tolerance, start):
-                return solved
-        return (yield from self.newton(k, start))
+    def _second_order(self, k: int, start: Array | None, method: Method) -> Task[ProblemSolver]:
+        if method is not Method.INTERIOR_POINT:
+            return (yield from self.newton(k, start))
+        tolerance = yield from self._tolerance(k, None)
+        solver = WideInteriorPoint(self.objective, self._datafit(k), tolerance, start)
+        return ThenNewton(solver, lambda _: self.newton(k, start))  # Its own has too few zeros.
 
     @cached_property
     def _sdca(self) -> SDCAAssembly:

@@ -273,7 +273,9 @@ class SparseDesign(Design):
         given = self._rows, rows, weights, places, lines
         block = padded_zeros(self.width if against_all else len(columns), n_block)
         if n_block:
-            kernels.add_sparse_block(*given, padded_zeros(_TILE_ROWS, n_block + BLOCK_COLUMNS), block)
+            kernels.add_sparse_block(
+                *given, padded_zeros(_TILE_ROWS, n_block + BLOCK_COLUMNS), block
+            )
         if in_block.all():
             return block[:, :n_block].T
         gram = np.zeros((len(block), len(columns)))

@@ -1,6 +1,7 @@
 """Default fits on raw data, against exact solvers."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,11 +10,13 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import datasets, linear_model
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import mean_poisson_deviance
 from support import assert_optimal, chunks, fit, one_hot_table, parameters_of, raw_table
 
 from benchmarks.oracles import Task
 from benchmarks.robustness import attempt
 from fastsgd import SGDClassifier, SGDRegressor
+from fastsgd._batch.plan import Method, Plan
 from fastsgd.datasets import load_houses
 from fastsgd.losses import CLASSIFICATION_LOSSES, REGRESSION_LOSSES
 
@@ -219,6 +222,38 @@ def test_a_sentinel_in_the_end_of_a_start_and_an_end_time(loss, penalty, sentine
     clean = model.fit(X, y).history_["objective"][-1]
     X[row, 1] = sentinel
     assert model.fit(X, y).history_["objective"][-1] == pytest.approx(clean, rel=2e-4)
+
+
+@pytest.mark.parametrize("sentinel", [1e5, 1e8, 1e15])
+def test_a_sentinel_in_a_long_sparse_table(sentinel):
+    generator, n = np.random.default_rng(0), 60_000
+    numbers, levels = generator.normal(size=(n, 2)), generator.integers(60, size=n)
+    y = generator.poisson(np.exp(numbers @ [0.5, -0.3] + generator.normal(size=60)[levels] / 2))
+    row = np.argmin(y)
+    numbers[row, 0] = -sentinel
+    X = sp.hstack([sp.csr_array(numbers), sp.eye_array(60, format="csr")[levels]], "csr")
+    model = SGDRegressor("poisson", penalty=None, random_state=0).fit(X, y)
+    exact = linear_model.PoissonRegressor(alpha=1e-10, solver="newton-cholesky", tol=1e-10)
+    others = np.arange(n) != row
+    exact.fit(X[others], y[others])
+    ours, best = (mean_poisson_deviance(y[others], m.predict(X[others])) for m in (model, exact))
+    assert model.solver_.startswith("newton")
+    assert ours <= best * (1 + 1e-4)
+
+
+@pytest.mark.parametrize("tol", [1e-2, 1e-3, 1e-4, 1e-6, 1e-10])
+@pytest.mark.parametrize("alpha", [1e-3, 1e-5])
+def test_ridge_that_ends_on_the_bound_of_conjugate_gradients(alpha, tol):
+    X, y = one_hot_table(6000, 1500)
+    X = X[:, 2:]
+    task, model = Task(X, y, l2=alpha), SGDRegressor(alpha=alpha, tol=tol)
+    with patch("fastsgd._batch.assembly.select", return_value=Plan(Method.NEWTON_CG)):
+        model.fit(X, y)
+    exact = linear_model.Ridge(alpha * len(y), solver="lsqr", tol=1e-14).fit(X, y)
+    value = task.objective(model.coef_, model.intercept_)
+    assert model.solver_ == "newton-cg"
+    assert value <= task.objective(exact.coef_, exact.intercept_) * (1 + tol)
+    assert model.history_["objective"][-1] == pytest.approx(value, rel=1e-11)
 
 
 @pytest.mark.parametrize("size", [1e10, 1e11])

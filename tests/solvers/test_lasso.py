@@ -6,6 +6,7 @@ import scipy.sparse as sp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import QuantileRegressor
 from support import fit, plain_table, raw_table, text_table
 
@@ -102,6 +103,24 @@ def test_interior_point_on_a_wide_table(loss, l2):
         assert model.solver_ == "interior point"
         assert task.excess(model) <= tol
     assert np.count_nonzero(model.coef_) <= (100 if l2 else 30)
+
+
+def test_max_iter_cuts_the_interior_point_short_at_its_best_model():
+    task = Task(*plain_table(40, 160), "quantile", 1e-2)
+    with pytest.warns(ConvergenceWarning, match="max_iter"):
+        model = fit(task, max_iter=4)
+    objectives = model.history_["objective"]
+    assert (model.solver_, model.n_iter_) == ("interior point", 4)
+    assert objectives[-1] == objectives.min() < objectives[0]
+    assert objectives[-1] == pytest.approx(task.objective(model.coef_, model.intercept_))
+
+
+def test_outputs_that_take_turns_at_the_interior_point_end_as_they_do_alone():
+    X, y = plain_table(40, 160)
+    model, Y = SGDRegressor("quantile", penalty="l1", alpha=1e-2), np.c_[y, X[:, 0] ** 2]
+    alone = [model.fit(X, column).coef_ for column in Y.T]
+    assert model.fit(X, Y).solver_ == "interior point"
+    assert_allclose(model.coef_, alone, atol=1e-9)
 
 
 def test_interior_point_keeps_collinear_unpenalised_weights_small():

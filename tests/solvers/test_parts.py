@@ -62,11 +62,11 @@ def test_a_design_acts_like_its_matrix(seed, n, d, count, sparse):
 
 
 @pytest.mark.bounds
-@pytest.mark.parametrize("n_numbers", [0, 3, 11])
+@pytest.mark.parametrize("n_numbers", [0, 3, 11, 35])
 @pytest.mark.parametrize("n_columns", [5, 32, 33, 150])
 def test_numbers_beside_levels_give_the_same_products(n_numbers, n_columns):
     generator, n = np.random.default_rng(n_columns), 103
-    levels = [np.eye(size)[generator.integers(size, size=n)] for size in (2, 40, 110)]
+    levels = [np.eye(size)[generator.integers(size, size=n)] for size in (2, 40, 310)]
     X = np.hstack([levels[0], generator.normal(size=(n, n_numbers)), *levels[1:]])
     X[50, :5] = 0.0  # One row is shorter than its neighbours.
     design, A = SparseDesign(as_matrix(sp.csr_array(X))), np.c_[X, np.ones(n)]

@@ -5,6 +5,8 @@ once, and its steps are solved among the rows. Columns join as their slopes near
 (Gondzio and Sarkissian, 1996).
 """
 
+from contextlib import suppress
+
 import numpy as np
 from scipy.linalg import blas, cho_solve, cholesky, qr, solve_triangular
 
@@ -17,15 +19,16 @@ from fastsgd._batch.interior_point.saddle import (
     with_columns,
     without_columns,
 )
-from fastsgd._batch.least_squares import Solved
 from fastsgd._batch.newton.proximal import LEAST_NEWCOMERS, smallest
-from fastsgd._batch.options import Method
+from fastsgd._batch.options import Method, Verdict
 from fastsgd._jit.compilation import Array
 from fastsgd._objective.datafit import Datafit
 from fastsgd._objective.objective import Objective
+from fastsgd._objective.passes import Task
 from fastsgd._objective.tolerance import Tolerance
 
 _NEAR = 0.9  # of its threshold. A column that joins only beyond it shortens the next steps.
+_SCALED_COLUMNS = 384  # Enough at a time for BLAS to run at full speed.
 _MOST_ENTRIES = 1 << 25  # in the dense copy of those columns: 256 MB
 
 
@@ -39,11 +42,14 @@ class _AmongRows(SaddlePoints):
         usual = np.partition(sizes, -rank - 1)[-rank - 1] if len(sizes) > rank else 0.0
         in_head = sizes > tuning.LARGE_SIZE * usual
         steps = np.where(in_head | (ridge == 0), 0.0, 1 / ridge)
-        lower = np.diag(1 / curvatures)
+        lower = np.diag(1 / curvatures).T  # In Fortran's order, LAPACK works in place.
         if usual:
-            lower += blas.dsyrk(1.0, X * np.sqrt(steps), lower=True)
+            for span in range(0, len(steps), _SCALED_COLUMNS):
+                part = slice(span, span + _SCALED_COLUMNS)
+                scaled = X[:, part] * np.sqrt(steps[part])
+                lower = blas.dsyrk(1.0, scaled, 1.0, lower, lower=True, overwrite_c=True)
             lower.flat[:: len(X) + 1] *= 1 + DAMPING
-            lower = cholesky(lower, lower=True, check_finite=False)
+            lower = cholesky(lower, lower=True, overwrite_a=True, check_finite=False)
         else:
             lower = np.sqrt(lower)
 
@@ -67,48 +73,82 @@ class _AmongRows(SaddlePoints):
         return solve
 
 
-def wide_optimum(
-    objective: Objective, datafit: Datafit, tolerance: Tolerance, start: Array | None
-) -> Solved | None:
-    """Return None if the duality gap does not close. Of ``start``, only the zeros count."""
-    table, penalty, loss = objective.dataset.table, objective.penalty, datafit.loss
-    design, baseline = table.design, tolerance.baseline
-    shares = table.shares(slice(0, design.n_rows), datafit.weight_scale)
-    rows = np.flatnonzero(shares)
-    batch = without_columns(loss, table.targets(datafit.output, rows), shares[rows], baseline)
-    model = np.zeros((1, design.width))
-    model[0, -1] = baseline.intercepts[0]
-    columns, X = np.empty(0, np.intp), np.empty((len(rows), 0), order="F")
-    is_outside, saddle = penalty.free & (penalty.l1 > 0), None
-    new = np.flatnonzero(penalty.free & ~is_outside)
-    if start is not None:
-        new = np.append(new, np.flatnonzero(is_outside & (start[0] != 0)))
-    row_slopes = datafit.terms(table, rows, np.full((1, len(rows)), model[0, -1])).slopes[0]
-    for _ in range(MOST_STEPS):
-        is_outside[new] = False
-        ratios = np.where(is_outside, np.abs(table.weighted_sum(rows, row_slopes)) / penalty.l1, 0)
-        if not np.isfinite(ratios).all():
-            return None
-        if saddle and ratios.max() <= 1:
-            weights = saddle.with_zeros(batch)
-            value = float(saddle.objectives(batch, weights)[0])
-            if value - saddle.lower_bounds(batch)[0] <= tolerance.allowed_gap(value):
-                model[0, columns] = weights
-                squared_slope = float(row_slopes**2 @ (1 / shares[rows]))
-                curvature = 1 / baseline.natural_width
-                return Solved(model, value, squared_slope, None, curvature, Method.INTERIOR_POINT)
-        room = max(LEAST_NEWCOMERS, len(columns) // 2)
-        new = np.append(new, smallest(np.where(ratios > _NEAR, -ratios, np.inf), room))
-        if len(rows) * (len(columns) + len(new)) > _MOST_ENTRIES:
-            break
-        if len(new) or not saddle:
-            is_outside[new], columns = False, np.append(columns, new)
-            X = np.asfortranarray(np.hstack([X, design.take(rows, new)]))
-            batch, new = with_columns(batch, penalty, new, model[0, new]), new[:0]
-            saddle = _AmongRows(X, loss, int(np.count_nonzero(batch.l1)), penalty.free[-1])
-        try:
-            batch = saddle.step(batch)
-        except np.linalg.LinAlgError:
-            break
-        row_slopes = saddle.balanced(batch)[1][0]
-    return None
+class WideInteriorPoint:
+    """An epoch is one step, and ``model`` the best so far. Of ``start``, only the zeros count.
+
+    Outputs that take turns copy their columns anew for each step, so only one copy exists.
+    """
+
+    method, rate, moments, duals = Method.INTERIOR_POINT, 1.0, None, None
+    _newcomers: Array
+
+    def __init__(
+        self, objective: Objective, datafit: Datafit, tolerance: Tolerance, start: Array | None
+    ) -> None:
+        table, penalty, baseline = objective.dataset.table, objective.penalty, tolerance.baseline
+        self._table, self._penalty, self._tolerance = table, penalty, tolerance
+        shares = table.shares(slice(0, table.design.n_rows), datafit.weight_scale)
+        self._rows = rows = np.flatnonzero(shares)
+        self._loss, self._shares, y = (
+            datafit.loss,
+            shares[rows],
+            table.targets(datafit.output, rows),
+        )
+        self._batch = without_columns(self._loss, y, self._shares, baseline)
+        self._columns, self._by_column = np.empty(0, np.intp), np.empty((0, len(rows)))
+        self._keeps_copy = objective.dataset.n_outputs == 1
+        self.model = np.zeros((1, table.design.width))
+        self.model[0, -1] = baseline.intercepts[0]
+        self.objective = self.constant_loss = tolerance.constant_loss
+        self.curvature = 1 / baseline.natural_width
+        self.verdict, self._steps_left = Verdict.GO_ON, MOST_STEPS
+        self._is_outside = penalty.free & (penalty.l1 > 0)
+        first = np.flatnonzero(penalty.free & ~self._is_outside)
+        if start is not None:
+            first = np.append(first, np.flatnonzero(self._is_outside & (start[0] != 0)))
+        self._is_outside[first] = False
+        margins = np.full((1, len(rows)), self.model[0, -1])
+        self._choose_newcomers(datafit.terms(table, rows, margins).slopes[0])
+        self._newcomers = np.append(first, self._newcomers)
+
+    def _choose_newcomers(self, row_slopes: Array) -> None:
+        slopes = np.abs(self._table.weighted_sum(self._rows, row_slopes))
+        ratios = np.where(self._is_outside, slopes / self._penalty.l1, 0.0)
+        room = max(LEAST_NEWCOMERS, len(self._columns) // 2)
+        self._newcomers = smallest(np.where(ratios > _NEAR, -ratios, np.inf), room)
+        self._steepest, self.squared_slope = ratios.max(), float(row_slopes**2 @ (1 / self._shares))
+
+    def _with_newcomers(self) -> _AmongRows:
+        new, by_column = self._newcomers, self._by_column
+        self._is_outside[new], self._columns = False, np.append(self._columns, new)
+        self._batch = with_columns(self._batch, self._penalty, new, self.model[0, new])
+        if len(missing := self._columns[len(by_column) :]):
+            parts = by_column, self._table.design.take(self._rows, missing).T
+            by_column = np.concatenate(parts, out=np.empty((len(self._columns), len(self._rows))))
+        if self._keeps_copy:
+            self._by_column = by_column
+        n_lasso = int(np.count_nonzero(self._batch.l1))
+        return _AmongRows(by_column.T, self._loss, n_lasso, self._penalty.free[-1])
+
+    def epoch(self) -> Task[None]:
+        yield from ()
+        self.verdict = Verdict.STALLED
+        size = len(self._rows) * (len(self._columns) + len(self._newcomers))
+        if self._steps_left and size <= _MOST_ENTRIES and np.isfinite(self._steepest):
+            with suppress(np.linalg.LinAlgError):
+                self.verdict = Verdict.CONVERGED if self._step() else Verdict.GO_ON
+
+    def _step(self) -> bool:
+        """Return whether the duality gap has closed."""
+        saddle = self._with_newcomers()
+        self._batch = batch = saddle.step(self._batch)
+        self._steps_left -= 1
+        self._choose_newcomers(saddle.balanced(batch)[1][0])
+        weights = saddle.with_zeros(batch)
+        value = float(saddle.objectives(batch, weights)[0])
+        allowed = self._tolerance.allowed_gap(value)
+        is_solved = self._steepest <= 1 and value - saddle.lower_bounds(batch)[0] <= allowed
+        if is_solved or value < self.objective:
+            self.model, self.objective = np.zeros_like(self.model), value
+            self.model[0, self._columns] = weights
+        return bool(is_solved)

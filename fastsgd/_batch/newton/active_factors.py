@@ -10,6 +10,7 @@ from typing import Self, TypeAlias
 import numpy as np
 from scipy.linalg import blas, cho_factor, cho_solve, lapack, qr
 
+from fastsgd._batch import tuning
 from fastsgd._batch.newton.preconditioners.base import NULL_CURVATURE
 from fastsgd._batch.newton.proximal_kernels import combine_rows, drop_columns
 from fastsgd._jit.compilation import Array
@@ -31,7 +32,9 @@ class RootMetric:
 
     def blocks(self, new: Array, old: Array) -> tuple[Array, Array]:
         """Return the entries of some coordinates against others, and among themselves."""
-        vectors = self.vectors[new]
+        vectors, n_others = self.vectors[new], len(self.vectors) - len(old)
+        if len(new) * n_others * tuning.MULTIPLY_ADD < len(old) * tuning.COPIED_ENTRY:
+            return (self.vectors @ vectors.T)[old].T, vectors @ vectors.T
         return vectors @ self.vectors[old].T, vectors @ vectors.T
 
     def times(self, vector: Array) -> Array:
@@ -119,10 +122,13 @@ class UpdatedCholesky:
     def solve(self, values: Array) -> Array:
         return self._substitute(self._substitute(values, forward=True), forward=False)
 
-    def times(self, moves: Array) -> Array:
-        """Return the product of each row of ``moves`` with the matrix."""
-        upper = self._storage[: len(self.active), : len(self.active)]
-        return (moves @ upper.T) @ upper
+    def bends(self, places: Array, moves: Array) -> Array:
+        """Return m' P m for each row m of ``moves``, which are at some places of ``active``."""
+        return np.sum((self._storage[: len(self.active), places] @ moves.T) ** 2, axis=0)
+
+    def times(self, places: Array, move: Array) -> Array:
+        upper = self._storage[: places[-1] + 1, : len(self.active)]
+        return (upper[:, places] @ move) @ upper
 
     def null_directions(self, new: Array) -> tuple[Array, Array]:
         """Return, for each new coordinate, the unit move in which the active ones best offset it.
@@ -202,9 +208,14 @@ class UpdatedWoodbury:
             changes += solution[place] * solved
         return solution + (values - (self._vectors @ changes)[self.active]) * inverse_ridge
 
-    def times(self, moves: Array) -> Array:
-        vectors = self._vectors[self.active]
-        return (moves @ vectors) @ vectors.T + self._ridge[self.active] * moves
+    def bends(self, places: Array, moves: Array) -> Array:
+        moved = self.active[places]
+        return np.sum((moves @ self._vectors[moved]) ** 2, axis=1) + moves**2 @ self._ridge[moved]
+
+    def times(self, places: Array, move: Array) -> Array:
+        product = (self._vectors @ (move @ self._vectors[self.active[places]]))[self.active]
+        product[places] += self._ridge[self.active[places]] * move
+        return product
 
     def _margins(self, weights: Array) -> Array:
         factors = np.zeros(len(self._ridge))

@@ -152,16 +152,22 @@ class MetricProx:
     ) -> tuple[Array, Array]:
         """Try stopping at the first zero and at later ones, holding weights that got to zero.
 
-        Returns the best of those moves, and how it changes the residual.
+        Returns the best of those moves, and how it changes the residual. The step's own change is
+        minus the residual, so only what is held back takes products.
         """
-        reach = np.full(len(step), np.inf)
-        reach[crossing] = -here[crossing] / step[crossing]
-        ranks = 2 ** np.arange(int(crossing.sum()).bit_length()) - 1
-        lengths = np.append(np.sort(reach)[ranks], 1.0)[:, None]
-        moves = np.where(reach <= lengths, -here, lengths * step)
-        changes = self._factor.times(moves)
-        best = np.argmin(np.sum(moves * (residual + changes / 2), axis=1))
-        return moves[best], changes[best]
+        places = np.flatnonzero(crossing)
+        reach = -here[places] / step[places]
+        lengths = np.append(np.sort(reach)[2 ** np.arange(len(places).bit_length()) - 1], 1.0)
+        held = np.minimum(reach - lengths[:, None], 0.0) * step[places]
+        values = (lengths - lengths**2 / 2) * (residual @ step)
+        values += (1 - lengths) * (held @ residual[places]) + self._factor.bends(places, held) / 2
+        best = np.argmin(values)
+        move, change = lengths[best] * step, -lengths[best] * residual
+        stopped = places[reach <= lengths[best]]
+        move[stopped] = -here[stopped]
+        if held[best].any():
+            change += self._factor.times(places, held[best])
+        return move, change
 
     def _exchange(self, candidates: Array, slopes: Array) -> None:
         """Admit a weight whose column the active ones all but span, for the first to reach zero.

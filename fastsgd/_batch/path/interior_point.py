@@ -91,10 +91,10 @@ class InteriorPointPath(IterativePath):
             except np.linalg.LinAlgError:
                 break
             bounds, is_solved = saddle.lower_bounds(batch), np.zeros(len(pending), bool)
-            # Where an L1 path starts, a whole segment can be optimal. Its zero end overwrites.
-            for weights in [saddle.with_zeros(batch)] + [
-                constants[pending]
-            ] * batch.l1.any().item():
+            candidates = [saddle.with_zeros(batch)]
+            if batch.l1.any():  # Where a path starts, a whole segment can be optimal. Zero wins.
+                candidates.append(constants[pending])
+            for weights in candidates:
                 values = saddle.objectives(batch, weights)
                 allowed = tol * np.minimum(values, LEAST_GAIN * typical_losses[pending])
                 is_near = values - bounds <= allowed

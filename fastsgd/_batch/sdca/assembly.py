@@ -9,8 +9,7 @@ import numpy as np
 
 from fastsgd._batch import tuning
 from fastsgd._batch.costs import Costs
-from fastsgd._batch.newton.loop import Newton
-from fastsgd._batch.options import Verdict
+from fastsgd._batch.fallback import ThenNewton
 from fastsgd._batch.plan import newton_cost
 from fastsgd._batch.sdca.group import Group, GroupMember
 from fastsgd._batch.sdca.group_kernel import LANES
@@ -72,14 +71,14 @@ class SDCAAssembly:
         return GroupMember(group, lane, tolerance)
 
 
-class SDCAThenNewton:
-    """SDCA, until it stalls or has used its passes. It has the attributes of the one that runs."""
+class SDCAThenNewton(ThenNewton):
+    """SDCA also gives way once it has used its passes."""
 
     def __init__(
         self, sdca: Any, most_passes: float, costs: Costs, newton: Callable[..., Task[Any]]
     ) -> None:
-        self._running, self._newton, self._costs = sdca, newton, costs
-        self._most_passes, self._epochs_left = most_passes, _MOST_SDCA_EPOCHS
+        super().__init__(sdca, newton)
+        self._costs, self._most_passes = costs, most_passes
 
     def _is_spent(self) -> bool:
         costs, most_passes, may_run_out = self._costs, self._most_passes, True
@@ -87,17 +86,4 @@ class SDCAThenNewton:
             working_set = 2 * int(np.count_nonzero(self.model))
             most_passes *= newton_cost(costs, working_set) / newton_cost(costs)
             may_run_out = working_set <= tuning.MOST_FACTORED
-        return self.n_passes > most_passes or (may_run_out and self._epochs_left <= 0)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._running, name)
-
-    def epoch(self) -> Task[None]:
-        yield from self._running.epoch()
-        if isinstance(self._running, Newton) or self.verdict is Verdict.CONVERGED:
-            return
-        self._epochs_left -= 1
-        if self._is_spent() or self.verdict is Verdict.STALLED:
-            start = self.model if self.objective < self.constant_loss else None
-            self._running = None  # Its duals would double the memory.
-            self._running = yield from self._newton(start)
+        return self.n_passes > most_passes or (may_run_out and self._n_epochs >= _MOST_SDCA_EPOCHS)

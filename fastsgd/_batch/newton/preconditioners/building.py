@@ -69,12 +69,12 @@ class Builder:
             built, self._is_building = None, True  # Two at once would double the memory.
             built = yield from self._build(point.snapshot, point.moments)
             self._is_building = False
+        costs = self._costs
         if keep or built.outlasts_a_step or point.datafit.loss.constant_hessian:
             self.kept = built
-        elif self._costs.sparse and isinstance(built, Cholesky) and subsample_rows(self._costs):
-            self.kept = built.as_estimate()  # It cost several passes, and the model is near.
-        elif self._costs.sparse and built.sampled and self._costs.suits_svrg:
-            self.kept = built
+        elif costs.sparse and costs.suits_svrg and isinstance(built, Cholesky):
+            # It cost several passes. It is an estimate anyway, or the model is near already.
+            self.kept = built.as_estimate() if built.sampled or subsample_rows(costs) else None
         return built
 
     def _build(self, snapshot: Snapshot, moments: CurvatureMoments) -> Task[Preconditioner]:
