@@ -129,12 +129,14 @@ class Assembly:
     def newton(self, k: int, start: Array | Iterate | None) -> Task[Newton]:
         """``start`` is a model, or one that has been measured already."""
         is_warm, datafit, baseline = start is not None, self._datafit(k), self.baselines[k]
-        smoothing = smoothing_for(self.objective, baseline, datafit, subsample_rows(self.costs) > 0)
+        smoothing = smoothing_for(self.objective, baseline, datafit)
         datafit = smoothing.first(datafit)
         if start is None and self._subsample:
             start = yield from self._subsample_warm_start(k, datafit)
         point, tolerance = yield from self._first_point(k, datafit, start)
         self._check_columns(point)
+        if not is_warm and start is not None and point.model[:, :-1].any():
+            smoothing.trust_sample()
         if not self._problem.penalty.is_smooth:
             steps: Any = ProximalSteps(
                 self.objective, self.costs, self.builders[k], self._options.seed

@@ -131,6 +131,7 @@ def step_duals(
     duals: Array,
     ramp: Ramp,
     height: float,
+    curvature_height: float,
     stepped: Output,
 ) -> tuple[float, float]:
     """Write the duals that a Newton step implies, kept inside their bounds.
@@ -143,7 +144,11 @@ def step_duals(
         excess = excess if weights[i] else 0.0
         held = _maximiser(excess, ramp, height)
         dual = duals[i] if len(duals) else held
-        rise = _curvature(held, dual, ramp, height) * sign * changes[i]
+        curvature = _curvature(held, dual, ramp, height)
+        if curvature_height:
+            higher = _maximiser(excess, ramp, curvature_height)
+            curvature = _curvature(higher, higher, ramp, curvature_height)
+        rise = curvature * sign * changes[i]
         (below, above), (dual_below, dual_above) = _distances(held, ramp), _distances(dual, ramp)
         below, above = below + rise, above - rise
         gap += weights[i] * _duality_gap(

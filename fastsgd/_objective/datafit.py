@@ -18,6 +18,7 @@ from fastsgd.losses import Loss
 
 # Newton's step cuts the curvature of a row that holds it back to a half or less.
 _LASTING = 2 / 3
+_GONE = 200.0  # So many such cuts leave nothing, whatever the row holds.
 
 
 class Terms(NamedTuple):
@@ -55,16 +56,23 @@ class Datafit:
         """Return how the slopes change with the margins."""
         return curvatures * changes
 
-    def bends(self, curvatures: Array, changes: Array) -> Array:
-        """Return each margin's part in the second derivative along these changes."""
-        return curvatures * changes**2
-
     def after_step(
         self, table: Table, rows: RowSet, margins: Array, changes: Array, diagonal: Array
     ) -> StepEnd:
         """``diagonal`` is that of the curvatures before the step."""
         _, slopes, curvatures = self.terms(table, rows, margins + changes)
         return StepEnd(np.zeros(2), slopes, self.diagonal(curvatures) >= _LASTING * diagonal)
+
+    def without_fleeting(self, table: Table, rows: RowSet, margins: Array, move: Array) -> Array:
+        """Return the margins after a move, and those that lost their curvature far beyond."""
+        changes = table.design.multiplier(move)(rows)
+        start = margins - changes
+        diagonal = self.diagonal(self.terms(table, rows, start).curvatures)
+        lasts = self.after_step(table, rows, start, changes, diagonal).lasts
+        return np.where(lasts, margins, self._far_beyond(margins, changes))
+
+    def _far_beyond(self, margins: Array, changes: Array) -> Array:
+        return margins + _GONE * changes
 
 
 @dataclass(frozen=True)
@@ -122,7 +130,7 @@ class Barrier(Datafit):
         duals, totals = tuple(np.empty(len(y)) for _ in self.loss.ramps), np.zeros(2)
         for k, ramp in enumerate(self.loss.ramps):
             given = y, shares, margins[0], changes[0], self._duals_of(k, rows), ramp, self.height
-            totals += step_duals(*given, duals[k])
+            totals += step_duals(*given, self.curvature_height or 0.0, duals[k])
         return duals, totals
 
     def after_step(
@@ -136,9 +144,6 @@ class Barrier(Datafit):
         for ramp, dual in zip(self.loss.ramps, duals, strict=True):
             u = np.where(dual < 0, ramp.high, ramp.low) + dual - self.tilt * self.height
             slopes += (ramp.sign or -y) * u
-        if self.curvature_height:  # That step is so much shorter than Newton's.
-            full = changes * (self.curvature_height / self.height)
-            duals, _ = self.stepped_duals(table, rows, margins, full)
         lasts = np.abs(duals).sum(axis=0) >= _LASTING * np.abs(before).sum(axis=0)
         return StepEnd(totals, slopes * table.shares(rows, self.weight_scale), lasts)
 
@@ -182,12 +187,12 @@ class Multinomial(Datafit):
         return curvatures * rest / weights
 
     def times(self, curvatures: Array, changes: Array) -> Array:
-        mean = np.einsum("km,...km->...m", curvatures, changes) / _weights(curvatures)
+        # Dividing first gives a certain class a share of exactly one, and so no curvature at all.
+        mean = np.einsum("km,...km->...m", curvatures / _weights(curvatures), changes)
         return curvatures * (changes - mean[..., None, :])
 
-    def bends(self, curvatures: Array, changes: Array) -> Array:
-        mean = np.einsum("km,km->m", curvatures, changes) / _weights(curvatures)
-        return curvatures * (changes - mean) ** 2
+    def _far_beyond(self, margins: Array, changes: Array) -> Array:
+        return margins - _GONE * (margins < margins.max(axis=0))
 
     def coupling(self, curvatures: Array) -> Array:
         """Return b such that a row's second derivative in two different margins is -b_k * b_l."""

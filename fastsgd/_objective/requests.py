@@ -13,19 +13,23 @@ from fastsgd._design.table import Table
 from fastsgd._jit.compilation import Array
 from fastsgd._jit.lanes import padded, padded_zeros
 from fastsgd._jit.quads import QUAD, moment_sums
-from fastsgd._objective.datafit import Datafit, Envelope
+from fastsgd._objective.datafit import Datafit, Envelope, Terms
 from fastsgd._objective.loss_kernels import BLOCK_ROWS, column_gradient_pass, gradient_pass
 from fastsgd._objective.passes import Answer, Minibatch, Request
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A loss at a model. What is kept of rows in memory need not be computed again."""
+    """A loss at a model. What is kept of rows in memory need not be computed again.
+
+    Rows that lost their curvature in ``last_move`` count as if they had gone on to lose it all.
+    """
 
     datafit: Datafit
     model: Array
     margins: Array | None = None
     curvatures: Array | None = None
+    last_move: Array | None = None
 
     @property
     def needs_margins(self) -> bool:
@@ -44,7 +48,12 @@ class Snapshot:
             margins = np.ascontiguousarray(self.margins[:, rows])
         elif margins is None:
             margins = table.design.multiplier(self.model)(rows)
-        return self.datafit.terms(table, rows, margins).curvatures
+        return self.terms(table, rows, margins).curvatures
+
+    def terms(self, table: Table, rows: RowSet, margins: Array) -> Terms:
+        if self.last_move is not None:
+            margins = self.datafit.without_fleeting(table, rows, margins, self.last_move)
+        return self.datafit.terms(table, rows, margins)
 
 
 class Margins(Request):
@@ -77,7 +86,7 @@ class Gradient(Request):
 
     def respond(self, table: Table, rows: RowSet, products: Array) -> tuple[Array, list[Array]]:
         datafit, margins = self._snapshot.datafit, self._snapshot.margins
-        terms = datafit.terms(table, rows, products if margins is None else margins[:, rows])
+        terms = self._snapshot.terms(table, rows, products if margins is None else margins[:, rows])
         if self.curvatures is not None:
             self.curvatures[:, rows] = terms.curvatures
         moments = [datafit.diagonal(terms.curvatures)] * 2 if self._with_moments else []
@@ -85,7 +94,8 @@ class Gradient(Request):
 
     def answer_alone(self, table: Table) -> Answer:
         datafit, design = self._snapshot.datafit, table.design
-        if not (isinstance(datafit, Envelope) and len(self.vectors)) or datafit.smoothing.width:
+        is_plain = len(self.vectors) and self._snapshot.last_move is None
+        if not (isinstance(datafit, Envelope) and is_plain) or datafit.smoothing.width:
             return super().answer_alone(table)
         if isinstance(design, ColumnDesign):
             return self._by_columns(table, datafit, *design.column_view())
@@ -182,12 +192,10 @@ class AfterStep(Request):
     """What a Newton step leaves: the gradient of the slopes after it, and the lasting curvature.
 
     The sums are the gradient, then the two moments of that curvature. The totals are those of a
-    `StepEnd`, the curvature along the move that does not last, all of it, and the number of rows
-    that lose theirs by moving further than ``far``.
+    `StepEnd`, then the number of rows that lose their curvature.
     """
 
-    def __init__(self, snapshot: Snapshot, move: Array, far: float) -> None:
-        self._far = far
+    def __init__(self, snapshot: Snapshot, move: Array) -> None:
         self._snapshot, self.n_squared, self.n_linear = snapshot, len(move), 2 * len(move)
         self.vectors = np.concatenate([move, snapshot.model]) if snapshot.margins is None else move
 
@@ -196,8 +204,7 @@ class AfterStep(Request):
         changes, margins = products[: self.n_squared], products[self.n_squared :]
         margins = margins if known is None else np.ascontiguousarray(known[:, rows])
         curvatures = self._snapshot.curvatures_of(table, rows, margins)
-        diagonal, bends = datafit.diagonal(curvatures), datafit.bends(curvatures, changes)
+        diagonal = datafit.diagonal(curvatures)
         totals, slopes, lasts = datafit.after_step(table, rows, margins, changes, diagonal)
-        n_far = np.count_nonzero(~lasts & (np.abs(changes) > self._far) & (diagonal > 0))
-        totals = np.append(totals, [np.sum(bends * ~lasts), bends.sum(), n_far])
+        totals = np.append(totals, np.count_nonzero(~lasts & (diagonal > 0)))
         return totals, [slopes, *[diagonal * lasts] * 2]

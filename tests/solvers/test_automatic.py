@@ -211,17 +211,24 @@ def test_a_sentinel_on_its_own_side_does_not_hold_the_fit_back(loss, sentinel, w
     assert model.history_["objective"][-1] == pytest.approx(optimum, rel=1e-4)
 
 
-@pytest.mark.parametrize("loss", ["hinge", "log_loss"])
-@pytest.mark.parametrize("penalty", ["l2", "l1"])
-@pytest.mark.parametrize("sentinel", [1e10, 1e15])
-def test_a_sentinel_in_the_end_of_a_start_and_an_end_time(loss, penalty, sentinel):
-    generator = np.random.default_rng(0)
-    start, duration = 1e7 * generator.random(400), generator.exponential(10, 400)
-    X, y = np.c_[start, start + duration], duration + 3 * generator.normal(size=400) > 8
-    row, model = duration.argmax(), SGDClassifier(loss, penalty=penalty, alpha=1e-3, random_state=0)
-    clean = model.fit(X, y).history_["objective"][-1]
-    X[row, 1] = sentinel
-    assert model.fit(X, y).history_["objective"][-1] == pytest.approx(clean, rel=2e-4)
+@pytest.mark.parametrize("loss", ["hinge", "squared_hinge", "log_loss", "multinomial", "poisson"])
+@pytest.mark.parametrize("way", ["l2", "l1", "stream"])
+@pytest.mark.parametrize(("seed", "sentinel"), [(12, 2e9), (4, 6e10), (0, 1e12), (1, 1e14)])
+def test_a_sentinel_in_the_end_of_a_start_and_an_end_time(loss, way, seed, sentinel):
+    generator = np.random.default_rng(seed)
+    start, duration = 1e7 * generator.random(400), generator.exponential(1, 400)
+    X, signal = np.c_[start, start + duration], duration + generator.normal(size=400) / 2
+    y, kind = np.digitize(signal, [0.5, 1.5] if loss == "multinomial" else [1]), SGDClassifier
+    if loss == "poisson":
+        y, kind = generator.poisson(np.exp(1 - signal / 2)), SGDRegressor
+    row, penalty = duration.argmax(), "l1" if way == "l1" else "l2"
+    others = np.arange(400) != row
+    without_row = kind(loss, penalty=penalty, alpha=1e-4 * 400 / 399, tol=1e-7)
+    optimum = without_row.fit(X[others], y[others]).history_["objective"][-1] * 399 / 400
+    X[row, 1], y[row] = sentinel, 0 if loss == "poisson" else y.max()
+    model = kind(loss, penalty=penalty, alpha=1e-4, random_state=0)
+    model.fit_stream(lambda: chunks(X, y, size=200)) if way == "stream" else model.fit(X, y)
+    assert model.history_["objective"][-1] == pytest.approx(optimum, rel=1e-4)
 
 
 @pytest.mark.parametrize("sentinel", [1e5, 1e8, 1e15])

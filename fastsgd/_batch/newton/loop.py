@@ -42,7 +42,7 @@ class Newton:
         self._smoothing, self._tolerance = smoothing, tolerance
         self.point, self.verdict = point, Verdict.GO_ON
         self._gains_per_decrement: deque[float] = deque([1.0], maxlen=3)
-        self._n_idle = 0
+        self._n_idle, self._epochs_since_leap = 0, 2
 
     @property
     def model(self) -> Array:
@@ -89,6 +89,7 @@ class Newton:
         if self._is_zero or self._step_ends_the_fit():
             self.verdict = Verdict.CONVERGED
             return
+        self._epochs_since_leap += 1
         before, noise = Before(self.moments, self._step.decrement), self._noise()
         length, gain = yield from self._take_step(noise)
         yield from self._find_step(length)
@@ -97,6 +98,7 @@ class Newton:
         has_progressed = gain > noise or self._step.decrement < before.decrement / 2
         has_progressed = has_progressed or self._smoothing.has_lost_curvature(self.point, before)
         self._n_idle = 0 if has_progressed else self._n_idle + 1
+        self._smoothing.note_step(self.point, before, length)
         if self._is_within_tol() and (undamped := self._smoothing.undamped(self.point)):
             yield from self._restart(undamped)  # Damping makes the decrement too small.
         self.verdict = yield from self._judge(before)
@@ -124,7 +126,28 @@ class Newton:
         is_steady = yield from self._smoothing.is_steady(
             self.point, self._step, before, self._allowed()
         )
+        if not (is_steady or self.point.datafit.loss.is_piecewise):
+            is_steady = yield from self._look_past_fleeting_rows()
         return Verdict.CONVERGED if is_steady else Verdict.GO_ON
+
+    def _look_past_fleeting_rows(self) -> Task[bool]:
+        """Whether the step ends within tol of the optimum without the rows that lose curvature.
+
+        Their losses are at least their tangents far ahead, so that bounds the excess however the
+        columns cancel. If more is to gain, every other step tries to go there at once.
+        """
+        point, step, objective = self.point, self._step, self._objective
+        end, margins = point.model + step.move, None
+        if point.snapshot.margins is not None:
+            margins = yield from objective.margins(end)
+        ahead = yield from objective.at(Snapshot(point.datafit, end, margins, None, step.move))
+        room = self._allowed() - step.decrement / 2
+        beyond = yield from self._steps.find(ahead, lambda _: room, 1.0)
+        move = self._without_drift(step.move + beyond.move)
+        is_downhill = objective.penalty.linear_gain(point.model, point.gradient, move) > 0
+        if beyond.decrement > room and is_downhill and self._epochs_since_leap > 1:
+            self._step, self._epochs_since_leap = beyond._replace(move=move), 0
+        return beyond.decrement_bound <= room
 
     @property
     def _is_zero(self) -> bool:
@@ -169,11 +192,15 @@ class Newton:
         def small_enough(gain: float) -> float:
             return max(self._tolerance.allowed(objective - gain) + room, 0.0) / caution
 
-        self._step = yield from self._steps.find(self.point, small_enough, last_length)
-        if len(self.model) > 1:
-            # Steps are stiff against moving all classes alike, so none would undo such a drift.
-            penalty, move = self._objective.penalty, self._step.move
+        step = yield from self._steps.find(self.point, small_enough, last_length)
+        self._step = step._replace(move=self._without_drift(step.move))
+
+    def _without_drift(self, move: Array) -> Array:
+        """Steps are stiff against moving all classes alike, so none would undo such a drift."""
+        if len(move) > 1:
+            penalty = self._objective.penalty
             move -= (self.model + move).mean(axis=0) * (penalty.free & ~penalty.has_kink)
+        return move
 
     def _restart(self, datafit: Datafit) -> Task[None]:
         self.point = yield from self._objective.at(self.point.snapshot.under(datafit))

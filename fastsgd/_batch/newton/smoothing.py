@@ -16,7 +16,7 @@ from fastsgd._objective.loss_kernels import Smoothing
 from fastsgd._objective.objective import CurvatureMoments, Iterate, Objective, over_margins
 from fastsgd._objective.passes import Task
 from fastsgd._objective.requests import AfterStep, Snapshot
-from fastsgd._objective.tolerance import EPSILON
+from fastsgd._objective.tolerance import EPSILON, SUM_ERROR
 
 _FIRST_HEIGHT, _LOWERING = 0.3, 8.0  # in typical losses; from one barrier to the next
 _PRIMAL_CENTRING = 0.2  # Without duals, a step must end this much nearer to the central path.
@@ -25,8 +25,6 @@ _NARROWING = 3.0  # from one envelope to the next
 # In typical curvatures. Damping is multiplied by x^2, so the least must spare far-out rows.
 _LEAST_DAMPING, _FIRST_DAMPING, _DAMPING_FACTOR = 1e-100, 1e-5, 10.0
 _SHORT_STEP, _FULL_STEP = 0.2, 0.8
-_VANISHED = 1e-6  # of what tol allows: so small a decrement ends a fit even if curvature falls
-_FAR = 10.0  # Only a far-out row moves by so many typical margins near the optimum.
 _CONSTANT = 1e-12  # A variance below this share of the mean square is rounding.
 _STEADY = 2.0  # Curvature that fell by less than this in a step is not about to vanish.
 
@@ -43,8 +41,13 @@ class Unsmoothed:
 
     is_primal_dual = False
 
-    def __init__(self, objective: Objective, baseline: Baseline, is_long: bool) -> None:
-        self._objective, self._baseline, self._is_long = objective, baseline, is_long
+    def __init__(self, objective: Objective, baseline: Baseline) -> None:
+        self._objective, self._baseline = objective, baseline
+        self._is_led_by_sample = False
+
+    def trust_sample(self) -> None:
+        """The start is a sample's optimum, so far-out rows have no curvature unless steps fail."""
+        self._is_led_by_sample = True
 
     def first(self, datafit: Datafit) -> Datafit:
         return datafit
@@ -66,18 +69,21 @@ class Unsmoothed:
     def is_steady(self, point: Iterate, step: Step, before: Before, allowed: float) -> Task[bool]:
         """Whether the curvature behind a small decrement will still be there after the next steps.
 
-        It can belong to a far-out row that is about to leave the curved part of its loss. Where
-        passes are dear, a last step that took away little curvature is proof enough.
+        It can belong to a far-out row that is about to leave the curved part of its loss. It cannot
+        if such rows hold less than the penalty does in every direction.
         """
-        if point.datafit.loss.constant_hessian:
+        if point.datafit.loss.constant_hessian or self._is_led_by_sample:
             return True
-        are_passes_dear = self._is_long or point.snapshot.margins is None
-        if are_passes_dear and not self.has_lost_curvature(point, before):
-            return True
-        (*_, fleeting, whole, _), hidden = yield from self._after_step(point, step)
-        # Without a finite optimum the decrement falls for ever; past a far-out row it rises again.
-        has_vanished = step.decrement <= min(_VANISHED * allowed, before.decrement) and not hidden
-        return (fleeting <= whole / _STEADY or has_vanished) and hidden <= allowed
+        (*_, n_fleeting), _, lasting = yield from self._after_step(point, step)
+        penalty, whole = self._objective.penalty, point.moments.second
+        fleeting = np.abs(whole - lasting.second) + SUM_ERROR * whole
+        centred = (fleeting + fleeting[:, -1:] * lasting.means(penalty.free[-1]) ** 2)[:, :-1]
+        share = np.sum(centred / penalty.l2[:-1], where=centred > 0)
+        return not n_fleeting or share + np.sum(fleeting[:, -1:] / lasting.total) < 1 / _STEADY
+
+    def note_step(self, point: Iterate, before: Before, length: float) -> None:
+        if length < _SHORT_STEP or self.has_lost_curvature(point, before):
+            self._is_led_by_sample = False
 
     def has_lost_curvature(self, point: Iterate, before: Before) -> bool:
         """Whether the last step halved the curvature of some column."""
@@ -88,15 +94,17 @@ class Unsmoothed:
         penalty = self._objective.penalty
         return moments.variances(penalty.free[-1])[:, :-1] + penalty.l2[:-1]
 
-    def _after_step(self, point: Iterate, step: Step) -> Task[tuple[Array, float]]:
-        """Return the totals of `AfterStep`, and the decrement that fleeting curvature hides.
+    def _after_step(
+        self, point: Iterate, step: Step
+    ) -> Task[tuple[Array, float, CurvatureMoments]]:
+        """Return the totals of `AfterStep`, the decrement that is hidden, and the lasting moments.
 
-        That is sum(g^2 / h) over the columns that owe most of theirs to rows about to lose it, for
-        the gradient g after the step and the curvature h that lasts. Where none lasts, as for a
-        level that holds only one class, no other row has anything to gain from the column.
+        That decrement is sum(g^2 / h), for the gradient g after the step and the curvature h that
+        lasts, over the columns that lose most of theirs. Where none lasts, as for a level that
+        holds only one class, no other row has anything to gain from the column.
         """
         penalty, end = self._objective.penalty, point.model + step.move
-        answer = yield AfterStep(point.snapshot, step.move, _FAR * self._baseline.typical_margin)
+        answer = yield AfterStep(point.snapshot, step.move)
         gradient, *moments = answer.sums.reshape(3, *end.shape)
         gradient, lasting = penalty.with_ridge(gradient, end), CurvatureMoments(*moments)
         gradient -= gradient[:, -1:] * lasting.means(penalty.free[-1])
@@ -105,7 +113,7 @@ class Unsmoothed:
         kept = self._diagonal(lasting)
         has_some = (penalty.l2[:-1] > 0) | (kept > _CONSTANT * lasting.second[:, :-1])
         counts = has_some & (self._diagonal(point.moments) > _STEADY * kept)
-        return answer.totals, float(np.sum(slopes[counts] ** 2 / kept[counts]))
+        return answer.totals, float(np.sum(slopes[counts] ** 2 / kept[counts])), lasting
 
 
 class Damped(Unsmoothed):
@@ -233,16 +241,13 @@ class CentralPath(Unsmoothed):
 
     def is_steady(self, point: Iterate, step: Step, before: Before, allowed: float) -> Task[bool]:
         """The slopes that a Newton step implies solve the dual problem, if they are in bounds."""
-        (gap, overshoot, *_, n_far), hidden = yield from self._after_step(point, step)
-        # The other rows absorb what is clipped, for about a margin each, unless it hides more.
-        clipped = overshoot * self._baseline.typical_margin + hidden
-        return bool(gap + clipped + step.decrement_bound <= allowed and not n_far)
+        (gap, overshoot, _), hidden, _ = yield from self._after_step(point, step)
+        # However little a slope is out of bounds, a far-out cell can multiply that into anything.
+        return bool(not overshoot and gap + hidden + step.decrement_bound <= allowed)
 
 
-def smoothing_for(
-    objective: Objective, baseline: Baseline, datafit: Datafit, is_long: bool
-) -> Unsmoothed:
-    loss, given = datafit.loss, (objective, baseline, is_long)
+def smoothing_for(objective: Objective, baseline: Baseline, datafit: Datafit) -> Unsmoothed:
+    loss, given = datafit.loss, (objective, baseline)
     if loss.ramps:
         return CentralPath(*given)
     if loss.constant_hessian or not isinstance(datafit, Envelope):

@@ -61,7 +61,8 @@ class _SharingBuilder(Builder):
     def _grams(
         self, snapshot: Snapshot, moments: CurvatureMoments, heads: Array
     ) -> Task[tuple[Array, bool]]:
-        if len(heads) < len(snapshot.model):  # The folds differ too much in their hard rows.
+        # The folds differ too much in their hard rows, and a loan may rest on fleeting ones.
+        if len(heads) < len(snapshot.model) or snapshot.last_move is not None:
             return (yield from super()._grams(snapshot, moments, heads))
         diagonals = np.take_along_axis(moments.second, heads, axis=1)
         mismatch = _STALE if self._lends else tuning.LENT_MISMATCH

@@ -65,6 +65,8 @@ class Builder:
         while self._is_building:
             yield None
         built, self.kept = self.kept, None
+        if built and built.sampled and point.snapshot.last_move is not None:
+            built = None  # Its bound may rest on the rows that no longer count.
         if built is None or not built.carries_over(point.moments):
             built, self._is_building = None, True  # Two at once would double the memory.
             built = yield from self._build(point.snapshot, point.moments)
