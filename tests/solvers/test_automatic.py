@@ -1,5 +1,6 @@
 """Default fits on raw data, against exact solvers."""
 
+import math
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -18,7 +19,7 @@ from benchmarks.robustness import attempt
 from fastsgd import SGDClassifier, SGDRegressor
 from fastsgd._batch.plan import Method, Plan
 from fastsgd.datasets import load_houses
-from fastsgd.losses import CLASSIFICATION_LOSSES, REGRESSION_LOSSES
+from fastsgd.losses import CLASSIFICATION_LOSSES, REGRESSION_LOSSES, Loss
 
 LOSSES = sorted({*REGRESSION_LOSSES, *CLASSIFICATION_LOSSES} - {"perceptron"})
 
@@ -211,7 +212,25 @@ def test_a_sentinel_on_its_own_side_does_not_hold_the_fit_back(loss, sentinel, w
     assert model.history_["objective"][-1] == pytest.approx(optimum, rel=1e-4)
 
 
-@pytest.mark.parametrize("loss", ["hinge", "squared_hinge", "log_loss", "multinomial", "poisson"])
+def logistic(y, z):
+    return max(-y * z, 0.0) + math.log1p(math.exp(-abs(z)))
+
+
+def logistic_slope(y, z):
+    return -y * math.exp(min(-y * z, 0.0)) / (1 + math.exp(-abs(z)))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "hinge",
+        "squared_hinge",
+        "log_loss",
+        "multinomial",
+        "poisson",
+        Loss(logistic, logistic_slope),
+    ],
+)
 @pytest.mark.parametrize("way", ["l2", "l1", "stream"])
 @pytest.mark.parametrize(("seed", "sentinel"), [(12, 2e9), (4, 6e10), (0, 1e12), (1, 1e14)])
 def test_a_sentinel_in_the_end_of_a_start_and_an_end_time(loss, way, seed, sentinel):
@@ -223,7 +242,12 @@ def test_a_sentinel_in_the_end_of_a_start_and_an_end_time(loss, way, seed, senti
         y, kind = generator.poisson(np.exp(1 - signal / 2)), SGDRegressor
     row, penalty = duration.argmax(), "l1" if way == "l1" else "l2"
     others = np.arange(400) != row
-    without_row = kind(loss, penalty=penalty, alpha=1e-4 * 400 / 399, tol=1e-7)
+    without_row = kind(
+        loss if isinstance(loss, str) else "log_loss",
+        penalty=penalty,
+        alpha=1e-4 * 400 / 399,
+        tol=1e-7,
+    )
     optimum = without_row.fit(X[others], y[others]).history_["objective"][-1] * 399 / 400
     X[row, 1], y[row] = sentinel, 0 if loss == "poisson" else y.max()
     model = kind(loss, penalty=penalty, alpha=1e-4, random_state=0)

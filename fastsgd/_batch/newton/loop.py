@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fastsgd._batch.newton.line_search import Line, Trial, line_search
-from fastsgd._batch.newton.smoothing import Before, Unsmoothed
+from fastsgd._batch.newton.smoothing import Unsmoothed
 from fastsgd._batch.newton.steps import Step, StepFinder
 from fastsgd._batch.options import Verdict
 from fastsgd._jit.compilation import Array
@@ -90,22 +90,22 @@ class Newton:
             self.verdict = Verdict.CONVERGED
             return
         self._epochs_since_leap += 1
-        before, noise = Before(self.moments, self._step.decrement), self._noise()
+        before, decrement, noise = self.moments, self._step.decrement, self._noise()
         length, gain = yield from self._take_step(noise)
         yield from self._find_step(length)
-        has_gained = gain > noise and before.decrement > 0
-        self._gains_per_decrement.append(gain / before.decrement if has_gained else 1.0)
-        has_progressed = gain > noise or self._step.decrement < before.decrement / 2
+        has_gained = gain > noise and decrement > 0
+        self._gains_per_decrement.append(gain / decrement if has_gained else 1.0)
+        has_progressed = gain > noise or self._step.decrement < decrement / 2
         has_progressed = has_progressed or self._smoothing.has_lost_curvature(self.point, before)
         self._n_idle = 0 if has_progressed else self._n_idle + 1
         self._smoothing.note_step(self.point, before, length)
         if self._is_within_tol() and (undamped := self._smoothing.undamped(self.point)):
             yield from self._restart(undamped)  # Damping makes the decrement too small.
-        self.verdict = yield from self._judge(before)
+        self.verdict = yield from self._judge()
         if self.verdict is Verdict.CONVERGED:
             yield from self._drop_leftovers()
 
-    def _judge(self, before: Before) -> Task[Verdict]:
+    def _judge(self) -> Task[Verdict]:
         """The first row that applies decides.
 
         =========================================  =========
@@ -114,6 +114,7 @@ class Newton:
         the bound exceeds tol                      go on
         the bound needs no steady curvature        converged
         the curvature is steady                    converged
+        the bound holds without fleeting rows      converged
         otherwise                                  go on
         =========================================  =========
         """
@@ -123,10 +124,8 @@ class Newton:
             return Verdict.STALLED if self._n_idle >= _STALLED else Verdict.GO_ON
         if self._step.is_proved or self._n_idle >= _STUCK:
             return Verdict.CONVERGED
-        is_steady = yield from self._smoothing.is_steady(
-            self.point, self._step, before, self._allowed()
-        )
-        if not (is_steady or self.point.datafit.loss.is_piecewise):
+        is_steady = yield from self._smoothing.is_steady(self.point, self._step, self._allowed())
+        if not (is_steady or self._smoothing.is_primal_dual):
             is_steady = yield from self._look_past_fleeting_rows()
         return Verdict.CONVERGED if is_steady else Verdict.GO_ON
 

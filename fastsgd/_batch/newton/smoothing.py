@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -27,13 +26,6 @@ _LEAST_DAMPING, _FIRST_DAMPING, _DAMPING_FACTOR = 1e-100, 1e-5, 10.0
 _SHORT_STEP, _FULL_STEP = 0.2, 0.8
 _CONSTANT = 1e-12  # A variance below this share of the mean square is rounding.
 _STEADY = 2.0  # Curvature that fell by less than this in a step is not about to vanish.
-
-
-class Before(NamedTuple):
-    """The point before the last step."""
-
-    moments: CurvatureMoments
-    decrement: float
 
 
 class Unsmoothed:
@@ -66,7 +58,7 @@ class Unsmoothed:
         """Return the datafit with its true curvature, if it has more than that."""
         return None
 
-    def is_steady(self, point: Iterate, step: Step, before: Before, allowed: float) -> Task[bool]:
+    def is_steady(self, point: Iterate, step: Step, allowed: float) -> Task[bool]:
         """Whether the curvature behind a small decrement will still be there after the next steps.
 
         It can belong to a far-out row that is about to leave the curved part of its loss. It cannot
@@ -81,13 +73,13 @@ class Unsmoothed:
         share = np.sum(centred / penalty.l2[:-1], where=centred > 0)
         return not n_fleeting or share + np.sum(fleeting[:, -1:] / lasting.total) < 1 / _STEADY
 
-    def note_step(self, point: Iterate, before: Before, length: float) -> None:
+    def note_step(self, point: Iterate, before: CurvatureMoments, length: float) -> None:
         if length < _SHORT_STEP or self.has_lost_curvature(point, before):
             self._is_led_by_sample = False
 
-    def has_lost_curvature(self, point: Iterate, before: Before) -> bool:
+    def has_lost_curvature(self, point: Iterate, before: CurvatureMoments) -> bool:
         """Whether the last step halved the curvature of some column."""
-        now, then = self._diagonal(point.moments), self._diagonal(before.moments)
+        now, then = self._diagonal(point.moments), self._diagonal(before)
         return not np.all(then <= _STEADY * now)
 
     def _diagonal(self, moments: CurvatureMoments) -> Array:
@@ -192,11 +184,6 @@ class Multipliers(Damped):
             shifts = width * slopes / np.where(shares > 0, shares, 1.0)
         return replace(datafit, smoothing=datafit.smoothing._replace(width=width), shifts=shifts)
 
-    def is_steady(self, point: Iterate, step: Step, before: Before, allowed: float) -> Task[bool]:
-        if before.decrement > 4 * allowed:
-            return False
-        return (yield from self._after_step(point, step))[1] <= allowed
-
 
 class CentralPath(Unsmoothed):
     """For piecewise losses: a primal-dual interior-point method (Waechter and Biegler, 2006).
@@ -239,7 +226,7 @@ class CentralPath(Unsmoothed):
             return None
         return barrier.lowered_to(barrier.height * max(1 / _LOWERING, allowed / gap / 3))
 
-    def is_steady(self, point: Iterate, step: Step, before: Before, allowed: float) -> Task[bool]:
+    def is_steady(self, point: Iterate, step: Step, allowed: float) -> Task[bool]:
         """The slopes that a Newton step implies solve the dual problem, if they are in bounds."""
         (gap, overshoot, _), hidden, _ = yield from self._after_step(point, step)
         # However little a slope is out of bounds, a far-out cell can multiply that into anything.
