@@ -127,7 +127,7 @@ class Costs:
 
     def least_sample(self, n_columns: int) -> float:
         dearness = tuning.SPARSE_ENTRY / tuning.DENSE_ENTRY if self.sparse else 1.0
-        cheap_rows = tuning.SAMPLE_ENTRIES / min(self.row_entries, n_columns) / dearness
+        cheap_rows = tuning.SAMPLE_ENTRIES / max(min(self.row_entries, n_columns), 1) / dearness
         return max(tuning.SAMPLE_ROWS_PER_COLUMN * n_columns, cheap_rows)
 
     def sample_rows(self, n_columns: int, growth: float = 1.0) -> float:

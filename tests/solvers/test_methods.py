@@ -61,6 +61,12 @@ def test_the_choice(loss, penalty, n_rows, width, entries, n_outputs, row_size, 
     assert select(costs, lambda: (np.full(width, row_size / width / 1e-4), 1.0)).method == method
 
 
+def test_a_model_without_weights_has_the_cheapest_working_set():
+    lasso = Problem(get_loss("quantile"), L1, False)
+    costs = Costs(lasso, 1600, 4001, 20, 1, True, True)
+    assert 0 < newton_cost(costs, 0) <= newton_cost(costs, 1) < newton_cost(costs)
+
+
 def test_few_rows_get_woodbury_until_it_fails():
     costs = Costs(Problem(get_loss("hinge"), L2, True), 200, 801, 800, 1, False, True)
     assert preconditioner_for(costs, costs.first_budget)[0] is Kind.WOODBURY
@@ -78,6 +84,11 @@ def test_sdca_gets_at_most_a_trial_where_a_few_of_many_columns_dominate(loss, sh
 @pytest.mark.parametrize("family", FAMILIES)
 def test_generated_problems(family):
     assert [str(outcome) for outcome in quick_slice(family) if not outcome.is_fine] == []
+
+
+def test_a_kept_factor_that_still_holds_a_sentinel_does_not_end_the_fit():
+    outcome = attempt_generated(3037, size=0.06)
+    assert outcome.is_fine, outcome
 
 
 def test_a_step_that_coordinate_descent_turns_uphill_goes_to_the_active_set():

@@ -23,7 +23,7 @@ class ConjugateGradients:
         self._preconditioner = preconditioner
         # The rounding error of a gradient, in the same measure as a residual.
         rounding = _GRADIENT_ERROR**2 * point.gradient.size * point.squared_slope
-        self._rounding = rounding / point.moments.total.max()
+        self._rounding = 0.0 if preconditioner.is_stale else rounding / point.moments.total.max()
         self.move, self.residual = np.zeros_like(point.gradient), -point.gradient
         self.direction, self._bound = preconditioner.solve_and_bound(self.residual)
         self.residual_size = float(np.vdot(self.residual, self.direction))  # r' P^-1 r

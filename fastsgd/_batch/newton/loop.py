@@ -1,6 +1,7 @@
 """Newton's method with a line search. Its variants differ only in how they find a step."""
 
 from collections import deque
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -95,7 +96,8 @@ class Newton:
         yield from self._find_step(length)
         has_gained = gain > noise and decrement > 0
         self._gains_per_decrement.append(gain / decrement if has_gained else 1.0)
-        has_progressed = gain > noise or self._step.decrement < decrement / 2
+        was_leap = self._epochs_since_leap == 1  # Its decrement is not that of this problem.
+        has_progressed = gain > noise or (self._step.decrement < decrement / 2 and not was_leap)
         has_progressed = has_progressed or self._smoothing.has_lost_curvature(self.point, before)
         self._n_idle = 0 if has_progressed else self._n_idle + 1
         self._smoothing.note_step(self.point, before, length)
@@ -141,7 +143,8 @@ class Newton:
             margins = yield from objective.margins(end)
         ahead = yield from objective.at(Snapshot(point.datafit, end, margins, None, step.move))
         room = self._allowed() - step.decrement / 2
-        beyond = yield from self._steps.find(ahead, lambda _: room, 1.0)
+        # On a copy, since what this problem teaches about steps does not hold for the real one.
+        beyond = yield from copy(self._steps).find(ahead, lambda _: room, 1.0)
         move = self._without_drift(step.move + beyond.move)
         is_downhill = objective.penalty.linear_gain(point.model, point.gradient, move) > 0
         if beyond.decrement > room and is_downhill and self._epochs_since_leap > 1:

@@ -25,6 +25,7 @@ class Preconditioner:
     is_precise = False  # Its inverse is good to many digits, too.
     sampled = False  # P is an unbiased estimate of all of H.
     outlasts_a_step = False  # It is dear, and its bound holds even if it is out of date.
+    is_stale = False  # It may overstate some direction by any factor.
     n_entries = 0  # that one solve reads
 
     def __init__(self, moments: CurvatureMoments, penalty: Penalty) -> None:

@@ -94,7 +94,7 @@ class AllClasses(Preconditioner):
         self.outlasts_a_step, self._diagonal = isinstance(blocks[0], Cholesky), moments.second
 
     def carries_over(self, moments: CurvatureMoments) -> bool:
-        self.moments, l2 = moments, self._penalty.l2
+        self.moments, self.is_stale, l2 = moments, True, self._penalty.l2
         return tuning.mostly_agree(self._diagonal + l2, moments.second + l2)
 
     def solve(self, gradient: Array) -> Array:
