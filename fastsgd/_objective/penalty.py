@@ -75,6 +75,21 @@ class Penalty:
     def nearest_allowed(self, model: Array) -> Array:
         return np.where(self.positive, np.maximum(model, 0.0), model)
 
+    def common_shifts(self, model: Array) -> Array:
+        """Return what to take from every output's weight in a column, to leave the least penalty.
+
+        That is their mean, or under L1 the median of Li and Osher (2009).
+        """
+        shifts, n_outputs = model.mean(axis=0) * self.free, len(model)
+        columns = np.flatnonzero(self.has_kink & model.any(axis=0))
+        weights, balance = model[:, columns], np.arange(-n_outputs, n_outputs + 1, 2)[:, None]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            roots = shifts[columns] + balance * self.l1[columns] / (n_outputs * self.l2[columns])
+        roots[np.isnan(roots)] = 0.0  # Without L2, any shift between the middle two is as good.
+        median = np.median(np.vstack([weights, roots]), axis=0)
+        shifts[columns] = np.where(self.positive[columns], weights.min(axis=0), median)
+        return shifts
+
     def slope_off_zero(self, gradient: Array) -> Array:
         """Return how fast the loss falls as each weight leaves zero in an allowed direction."""
         return np.where(self.positive, -gradient, np.abs(gradient))

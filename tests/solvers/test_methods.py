@@ -91,6 +91,24 @@ def test_a_kept_factor_that_still_holds_a_sentinel_does_not_end_the_fit():
     assert outcome.is_fine, outcome
 
 
+def test_classes_do_not_drift_alike_in_a_huge_column_under_l1():
+    outcome = attempt_generated(5969, size=0.06)
+    assert outcome.is_fine, outcome
+
+
+@pytest.mark.parametrize("n_classes", [3, 4, 7])
+@pytest.mark.parametrize(("l1", "l2"), [(1, 0), (0, 1), (1, 0.1), (0.1, 1)])
+def test_no_common_shift_leaves_less_penalty(n_classes, l1, l2):
+    model = np.random.default_rng(n_classes).exponential(size=(n_classes, 30)) ** 2
+    penalty = Penalty(np.full(30, l1), np.full(30, l2), np.arange(30) < 5, np.full(30, True))
+    shifted = model - penalty.common_shifts(model)
+    trials = shifted - np.linspace(-9, 9, 1801)[:, None, None]
+    values = (l1 * abs(trials) + l2 * trials**2 / 2).sum(axis=1)
+    values[(trials < -1e-12).any(axis=1) & penalty.positive] = np.inf
+    assert shifted[:, :5].min() == 0
+    assert penalty.value(shifted) == pytest.approx(values.min(axis=0).sum())
+
+
 def test_a_step_that_coordinate_descent_turns_uphill_goes_to_the_active_set():
     outcome = attempt_generated(309, size=0.2)
     assert outcome.is_fine, str(outcome)

@@ -200,8 +200,10 @@ class Newton:
     def _without_drift(self, move: Array) -> Array:
         """Steps are stiff against moving all classes alike, so none would undo such a drift."""
         if len(move) > 1:
-            penalty = self._objective.penalty
-            move -= (self.model + move).mean(axis=0) * (penalty.free & ~penalty.has_kink)
+            target = self.model + move
+            shifts = self._objective.penalty.common_shifts(target)
+            move -= shifts
+            np.negative(self.model, out=move, where=target == shifts)  # Zeros stay exact.
         return move
 
     def _restart(self, datafit: Datafit) -> Task[None]:
