@@ -204,7 +204,7 @@ class Assembly:
         penalty = self.objective.penalty
         model = penalty.nearest_allowed(model)
         if len(model) > 1:  # Moving all classes alike changes no probability.
-            model -= model.mean(axis=0) * (penalty.free & ~penalty.has_kink)
+            model -= penalty.common_shifts(model)
         is_read_quickly = subsample_rows(self.costs) and not self.dataset.sparse
         if self.dataset.in_memory and not (loss.constant_hessian or is_read_quickly):
             margins = yield from self.objective.margins(model)
