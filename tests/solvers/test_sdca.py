@@ -86,6 +86,17 @@ def test_newton_takes_over_where_sdca_is_slow(most_passes):
     assert_optimal(task, model)
 
 
+def test_sorted_rows_that_are_many_enough_to_be_visited_in_runs():
+    generator, n = np.random.default_rng(0), 530_003
+    X = generator.normal(size=(n, 2))
+    y = X @ [1.0, -2.0] + generator.normal(size=n)
+    X, y = X[y.argsort()], np.sort(y)
+    model, A = by_sdca(Task(X, y, l2=1e-3), 1e-10), np.c_[X, np.ones(n)]
+    exact = np.linalg.solve(A.T @ A / n + np.diag([1e-3, 1e-3, 0]), y @ A / n)
+    assert model.method == "sdca"
+    assert_allclose(model.weights[0], exact, atol=1e-5)
+
+
 @pytest.mark.parametrize("loss", ["hinge", "log_loss"])
 @pytest.mark.parametrize("sentinel", [1e6, 1e15])
 def test_a_sentinel_on_the_right_side_costs_nothing(loss, sentinel):

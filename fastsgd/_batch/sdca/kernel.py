@@ -29,6 +29,8 @@ TARGET, SLOPE, CONJUGATE, LOSS = range(4)
 WEIGHTS, CENTRE, PROXIMAL_SHARE = range(3)
 SWEEP_VISITS = 16  # What a sweep costs besides its rows, so that a few rows cannot cycle for ever.
 STEP_ERROR = 0.25  # A dual step this far from exact still gains over nine tenths.
+# A sweep beyond any cache visits neighbours together. Longer runs cost passes on sorted rows.
+_LONG_SWEEP, _RUN = 1 << 19, 4
 
 Lasso: TypeAlias = tuple[Array, Array]  # each weight before soft thresholding; its threshold
 
@@ -89,10 +91,12 @@ def next_random(state: Any) -> Any:
 
 @helper
 def shuffle(rows: Array, count: int, random: Any) -> Any:
-    for i in range(1, count):
+    run = _RUN if count > _LONG_SWEEP else 1
+    for i in range(1, count // run):
         random = next_random(random)
-        j = ((random >> np.uint64(32)) * np.uint64(i + 1)) >> np.uint64(32)
-        rows[i], rows[j] = rows[j], rows[i]
+        j = np.int64(((random >> np.uint64(32)) * np.uint64(i + 1)) >> np.uint64(32))
+        for k in range(run):
+            rows[i * run + k], rows[j * run + k] = rows[j * run + k], rows[i * run + k]
     return random
 
 
