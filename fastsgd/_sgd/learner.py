@@ -215,7 +215,8 @@ class ScheduledFit:
             in_step[record.n_epochs, record.slowdown, *counts].append(k)
         for group in in_step.values():
             self._advance(group)
-        self.rate, self.objective = self._rates.item(self._running[0]), self._objectives.sum()
+        self.rate = self._rates.item(self._running[0])
+        self.objective = sum(self._objectives.tolist())  # NumPy's sum would round unlike a row's.
 
     def _advance(self, group: list[int]) -> None:
         source, descent, record = self._source, self._descent, self._records[group[0]]
@@ -249,7 +250,7 @@ class ScheduledFit:
         """Raise if the model is garbage."""
         self._check_result()
         problem = self._problem
-        outcome = problem.penalty, problem.epsilon, self.converged, float(self.objective), self.rate
+        outcome = problem.penalty, problem.epsilon, self.converged, self.objective, self.rate
         return ScheduledLearner(
             self._descent, self._records, self._all_rows, self._all_weight, *outcome
         )

@@ -105,11 +105,12 @@ def test_integer_weights_equal_repeated_rows():
         (0, {"learning_rate": "constant", "penalty": "l1", "alpha": 0.1, "average": 5}),
         (2, {"learning_rate": "optimal"}),
         (3, {"learning_rate": "constant", "loss": "squared_hinge"}),
+        *((n, {"learning_rate": "constant"}) for n in (9, 20)),  # NumPy sums so many in pairs.
     ],
 )
 def test_the_short_cut_for_single_rows_gives_the_bits_of_the_general_path(n_classes, options):
     X, y = plain_table(40)
-    y = np.array(["a", "b", "c"])[np.arange(40) % n_classes] if n_classes else y
+    y = (np.arange(40) % n_classes).astype(str) if n_classes else y
     classes = {"classes": np.unique(y)} if n_classes else {}
     kind = SGDClassifier if n_classes else SGDRegressor
     quick, general = (kind(**options, random_state=0) for _ in "ab")
