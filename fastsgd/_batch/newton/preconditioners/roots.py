@@ -77,11 +77,7 @@ class PivotedRoot:
         self._inverse_roots = (values > floors) / self._roots
 
     def _solve(self, values: Array, trans: int) -> Array:
-        return (
-            solve_triangular(self._strong, values, trans=trans, check_finite=False)
-            if values.size
-            else values
-        )
+        return solve_triangular(self._strong, values, trans=trans, check_finite=False)
 
     def matrix(self) -> Array:
         weak = (self.weak * self._roots).T[self._inverse_roots > 0]
