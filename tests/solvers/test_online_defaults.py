@@ -243,11 +243,11 @@ def test_a_pickle_holds_no_row(method, options, one_class):
     generator = np.random.default_rng(0)
     d, y = 100 if method == "newton" else 304, generator.normal(size=700)
     X = generator.normal(50, 10, (700, d))
-    penalty = "l1" if method == "ftrl" else "l2"
+    options = {"penalty": "l1" if method == "ftrl" else "l2", "random_state": 0, **options}
     if one_class:
-        model = SGDClassifier(penalty=penalty, **options).partial_fit(X, y < 9, [False, True])
+        model = SGDClassifier(**options).partial_fit(X, y < 9, [False, True])
     else:
-        model = SGDRegressor(penalty=penalty, **options).partial_fit(X, y)
+        model = SGDRegressor(**options).partial_fit(X, y)
     assert model.solver_ == f"online_{method}"
     saved = pickle.dumps(model)
     assert not any(value.tobytes() in saved for value in (*y, *X[[0, 1, -1]].ravel()))
@@ -257,6 +257,13 @@ def test_a_pickle_holds_no_row(method, options, one_class):
     with np.errstate(invalid="ignore"):
         likeness = np.corrcoef(np.vstack(vectors), X)[:-700, -700:]
     assert np.nanmax(np.abs(likeness)) < 0.9
+
+
+@pytest.mark.xfail(
+    raises=AssertionError, strict=True, reason="With one class, the first rows outweigh the rest."
+)
+def test_a_pickle_holds_no_row_under_the_log_loss_with_one_class():
+    test_a_pickle_holds_no_row("newton", {"loss": "log_loss", "alpha": 1e-4}, one_class=True)
 
 
 @pytest.mark.parametrize("method", METHODS)
